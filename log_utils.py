@@ -1,0 +1,719 @@
+"""Accumulate, reduce, reshape and deliver dicts of metrics.
+
+This file stands alone: importing it takes only the standard library. It is also the command that
+feeds a run's metrics.jsonl to a tracker, from any machine that sees the run's folder:
+
+    python log_utils.py relay RUN --to wandb [--follow]
+"""
+
+from __future__ import annotations
+
+import argparse
+import html
+import importlib
+import importlib.util
+import json
+import math
+import mmap
+import os
+import re
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import textwrap
+import threading
+import time
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import IO, Any
+
+Record = dict[str, Any]
+Transform = Callable[[Record], Record]
+Sink = Callable[[Record], Any]
+Tracker = Callable[[Path, Record], AbstractContextManager[Sink]]
+
+METRICS_FILE = "metrics.jsonl"
+CONFIG_FILE = "config.json"
+EXIT_WAIT_SECONDS = 20  # for trackers at the end of a job; torchrun allows 30 after a signal
+WANDB_UPLOAD_SECONDS = 60
+
+
+# Accumulating and reducing
+
+
+def _is_tensor(value: Any) -> bool:
+    return hasattr(value, "detach")
+
+
+def _snapshot(value: Any) -> Any:
+    """Copies a tensor out of its graph, in a type wide enough for long sums."""
+    if not _is_tensor(value):
+        return value
+    value = value.detach()
+    wide = value.float() if value.is_mps else value.double()
+    return wide.clone() if wide is value else wide
+
+
+class Statistic:
+    """A metric that knows how it combines, over steps and over ranks."""
+
+    def __init__(self, value: Any) -> None:
+        self.parts: tuple[Any, ...] = (_snapshot(value),)
+
+    @staticmethod
+    def combine(a: Any, b: Any) -> Any:
+        return a + b
+
+    def with_parts(self, *parts: Any) -> Statistic:
+        other = object.__new__(type(self))
+        other.parts = parts
+        return other
+
+    def __float__(self) -> float:
+        return float(self.parts[0])
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({float(self)})"
+
+
+class Sum(Statistic):
+    """Adds up."""
+
+
+class Mean(Statistic):
+    """The mean of `weight` things. With a weight of 0 it counts for nothing, even if it is NaN."""
+
+    def __init__(self, value: Any, weight: Any = 1) -> None:
+        weight = _snapshot(weight)
+        total = _snapshot(value) * weight
+        if _is_tensor(weight):
+            total = total.masked_fill(weight == 0, 0)
+        elif weight == 0:
+            total = 0.0
+        self.parts = (total, weight)
+
+    def __float__(self) -> float:
+        total, weight = map(float, self.parts)
+        return total / weight if weight else math.nan
+
+
+class Max(Statistic):
+    """Keeps the highest value. NaN wins, so that it is seen."""
+
+    @staticmethod
+    def combine(a: Any, b: Any) -> Any:
+        if _is_tensor(a) and _is_tensor(b):
+            return a.maximum(b)
+        if _is_tensor(a) or _is_tensor(b):
+            return a.clamp(min=b) if _is_tensor(a) else b.clamp(min=a)
+        return b if b > a or math.isnan(b) else a
+
+
+class Min(Statistic):
+    """Keeps the lowest value. NaN wins, so that it is seen."""
+
+    @staticmethod
+    def combine(a: Any, b: Any) -> Any:
+        return -Max.combine(-a, -b)
+
+
+def accum_log(log: Record, new: Mapping[str, Any]) -> Record:
+    """Adds `new` into `log`, key by key and in place. It never waits for a device."""
+    for key, value in new.items():
+        if key not in log:
+            log[key] = _snapshot(value)
+        elif not isinstance(old := log[key], Statistic) and not isinstance(value, Statistic):
+            log[key] = old + _snapshot(value)
+        elif type(old) is type(value):
+            log[key] = old.with_parts(*map(old.combine, old.parts, value.parts))
+        else:
+            raise TypeError(
+                f"{key!r} was logged as both {type(old).__name__} and {type(value).__name__}; "
+                "use one kind for each key"
+            )
+    return log
+
+
+def _process_group() -> Any:
+    dist = sys.modules.get("torch.distributed")  # a program that has a group has imported this
+    return dist if dist and dist.is_available() and dist.is_initialized() else None
+
+
+_inside_sink = ContextVar("inside_sink", default=False)
+
+
+def reduce_log(log: Mapping[str, Any]) -> dict[str, float]:
+    """Combines every rank's log into floats. A collective: all ranks must call it."""
+    if _inside_sink.get():
+        raise RuntimeError(
+            "reduce_log was called inside a sink, which runs on rank 0 alone and would wait for "
+            "the others forever; call log_fn(reduce_log(log)) on every rank instead"
+        )
+    local = {}
+    for key, value in log.items():
+        try:
+            statistic = value if isinstance(value, Statistic) else Mean(float(_snapshot(value)))
+            local[key] = statistic.with_parts(*map(float, statistic.parts))
+        except (TypeError, ValueError, RuntimeError) as error:
+            raise ValueError(f"cannot reduce {key!r} to one number: {error}") from error
+    logs = [local]
+    if dist := _process_group():
+        logs *= dist.get_world_size()
+        dist.all_gather_object(logs, local)
+    total: Record = {}
+    for rank_log in logs:
+        accum_log(total, rank_log)
+    return {key: float(value) for key, value in total.items()}
+
+
+# Reshaping and delivering
+
+
+def _matches(key: str, *globs: str) -> bool:
+    return any(key == glob or fnmatchcase(key, glob) for glob in globs)
+
+
+def maybe_transform(glob: str, fn: Callable[[Any], Any]) -> Transform:
+    """Applies `fn` to the value of each key that matches, if any does."""
+    return lambda record: {k: fn(v) if _matches(k, glob) else v for k, v in record.items()}
+
+
+def include(*globs: str) -> Transform:
+    """Keeps only the keys that match."""
+    return lambda record: {k: v for k, v in record.items() if _matches(k, *globs)}
+
+
+def exclude(*globs: str) -> Transform:
+    """Drops the keys that match."""
+    return lambda record: {k: v for k, v in record.items() if not _matches(k, *globs)}
+
+
+def rename(mapping: Mapping[str, str]) -> Transform:
+    """Gives keys new names, given as {old: new}."""
+    return lambda record: {mapping.get(k, k): v for k, v in record.items()}
+
+
+def derive(key: str, fn: Callable[..., Any], *sources: str) -> Transform:
+    """Adds `key` as `fn` of the values of `sources`, if all are there and none is None."""
+
+    def transform(record: Record) -> Record:
+        values = [record.get(source) for source in sources]
+        return dict(record) if any(v is None for v in values) else {**record, key: fn(*values)}
+
+    return transform
+
+
+def compose(*fns: Callable[[Record], Any]) -> Callable[[Record], Any]:
+    """Chains transforms left to right. The last may be a sink."""
+
+    def chain(record: Record) -> Any:
+        result = dict(record)
+        for fn in fns:
+            result = fn(result)
+        return result
+
+    return chain
+
+
+def _copy_containers(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _copy_containers(item) for key, item in value.items()}
+    return [_copy_containers(item) for item in value] if isinstance(value, list) else value
+
+
+def make_log_fn(*sinks: Sink) -> Callable[[Record], None]:
+    """Returns a function that hands each sink its own copy of a record, on global rank 0 only."""
+
+    def log_fn(record: Record) -> None:
+        dist = _process_group()
+        if (dist.get_rank() if dist else int(os.environ.get("RANK", 0))) != 0:
+            return
+        token = _inside_sink.set(True)
+        try:
+            for sink in sinks:
+                sink(_copy_containers(record))
+        finally:
+            _inside_sink.reset(token)
+
+    return log_fn
+
+
+# The record on disk
+
+
+def _warn(message: str) -> None:
+    print(f"warning: {message}", file=sys.stderr, flush=True)
+
+
+def sync_to_disk(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        with suppress(OSError) if path.is_dir() else ExitStack():  # some mounts sync no folders
+            os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def atomic_write(path: Path) -> Iterator[IO[bytes]]:
+    """Yields a file that takes the place of `path` only once it is whole and on the disk."""
+    partial = path.with_name(path.name + ".partial")
+    try:
+        with partial.open("w+b") as file:
+            yield file
+        sync_to_disk(partial)
+        partial.replace(path)
+        sync_to_disk(path.parent)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def try_lock(path: Path) -> bool:
+    """Locks `path` until this process ends, however it ends. False if another one holds it."""
+    import fcntl  # here, so that the helpers above import on Windows too
+
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+    try:
+        # Unlike flock, lockf does not pass to forked children, which may outlive a kill.
+        fcntl.lockf(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        os.close(descriptor)
+        return False
+    except OSError as error:
+        _warn(f"cannot lock {path} ({error.strerror}); make sure that nothing else writes there")
+    return True
+
+
+def _strict_json(value: Any) -> Any:
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, dict):
+        return {key: _strict_json(item) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_strict_json(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def jsonl_sink(run_dir: Path | str) -> Sink:
+    """A sink that appends to the run's metrics.jsonl, with null for numbers that are not finite."""
+    path = Path(run_dir, METRICS_FILE)
+
+    def append(record: Record) -> None:
+        line = json.dumps(_strict_json(record), default=str)
+        with path.open("ab") as file:  # closing makes the line visible to other NFS clients
+            file.write(f"{line}\n".encode())
+
+    return append
+
+
+def _parse_record(line: bytes) -> Record | None:
+    with suppress(ValueError):
+        record = json.loads(line)
+        if isinstance(record, dict) and type(record.get("step")) is int and line.endswith(b"\n"):
+            return record
+    return None
+
+
+def rewind_metrics(run_dir: Path, step: int) -> Record:
+    """Moves what follows `step` into metrics.abandoned.jsonl. Returns the last record that stays.
+
+    It reads from the end, so its cost does not grow with the log.
+    """
+    last = None
+    with (run_dir / METRICS_FILE).open("a+b") as file:
+        if not (end := file.tell()):
+            return {}
+        with mmap.mmap(file.fileno(), end, access=mmap.ACCESS_COPY) as log:
+            while end and last is None:
+                start = log.rfind(b"\n", 0, end - 1) + 1
+                record = _parse_record(log[start:end])
+                if record and record["step"] <= step:
+                    last = record
+                else:
+                    end = start
+            tail = log[end:]
+        if tail:
+            abandoned = run_dir / "metrics.abandoned.jsonl"
+            with abandoned.open("ab") as aside:
+                aside.write(tail.removesuffix(b"\n") + b"\n")
+            sync_to_disk(abandoned)
+            file.truncate(end)
+    return last or {}
+
+
+# Trackers. Leaving one without an error promises that all it was given has been delivered.
+
+
+@contextmanager
+def wandb_tracker(run_dir: Path, config: Record) -> Iterator[Sink]:
+    """Sends records to Weights & Biases. One folder is one wandb run, however often it resumes."""
+    import wandb
+
+    if wandb.setup().settings.mode == "online" and not wandb.login(prompt=False):
+        raise RuntimeError("no API key; run `wandb login` or set WANDB_API_KEY")
+    identity_file = run_dir / "wandb_run.json"
+    known = json.loads(identity_file.read_bytes()) if identity_file.exists() else {}
+    env = os.environ.get
+    run = wandb.init(
+        id=env("WANDB_RUN_ID") or known.get("id"),
+        entity=env("WANDB_ENTITY") or known.get("entity") or None,
+        project=config.get("train", {}).get("project")
+        or env("WANDB_PROJECT")
+        or known.get("project")
+        or None,
+        name=env("WANDB_NAME") or (None if known or env("WANDB_SWEEP_ID") else run_dir.name),
+        dir=run_dir,
+        config=config,
+        resume="allow",
+        settings=wandb.Settings(
+            console="off", finish_timeout=WANDB_UPLOAD_SECONDS, stop_fn=lambda: None
+        ),
+    )
+    with atomic_write(identity_file) as file:
+        file.write(json.dumps({"id": run.id, "entity": run.entity, "project": run.project}).encode())
+    # wandb drops a row whose own step does not rise, so ours is a metric and the charts' axis.
+    run.define_metric("*", step_metric="step")
+    next_row = run.starting_step
+    # After a kill, the server has rows that were never confirmed to us.
+    arrived = dict(run.summary) if run.resumed else {}
+    if arrived.get("_step", next_row) >= next_row:
+        arrived = {}
+
+    def media(path: Path) -> Any:
+        kinds = {
+            wandb.Image: (".png", ".jpg", ".jpeg"),
+            wandb.Video: (".gif", ".mp4", ".webm"),
+            wandb.Audio: (".wav", ".mp3", ".flac"),
+        }
+        for kind, suffixes in kinds.items():
+            if path.suffix.lower() in suffixes:
+                return kind(str(path))
+        if path.suffix.lower() in (".txt", ".md"):
+            return wandb.Html(f"<pre>{html.escape(path.read_text('utf-8', 'replace'))}</pre>")
+        return path.name
+
+    def send(record: Record) -> None:
+        nonlocal next_row
+        if all(key in record and record[key] <= arrived.get(key, -1) for key in ("step", "time")):
+            return
+        if isinstance(record.get("sample"), str):
+            record = {**record, "sample": _read_sample(media, record["sample"])}
+        row = max(next_row, record["step"])
+        run.log(record, step=row, commit=True)
+        next_row = row + 1
+
+    try:
+        yield send
+    finally:
+        started = time.monotonic()
+        run.finish()
+    if time.monotonic() - started >= WANDB_UPLOAD_SECONDS:  # finish() itself only warns
+        raise TimeoutError(f"the upload did not end within {WANDB_UPLOAD_SECONDS} s")
+
+
+@contextmanager
+def tensorboard_tracker(run_dir: Path, config: Record) -> Iterator[Sink]:
+    """Writes TensorBoard's event files into the run's tensorboard/ folder, without torch."""
+    from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+    from tensorboard.compat.proto.summary_pb2 import Summary
+    from tensorboard.plugins.text.summary_v2 import text_pb
+    from tensorboard.summary.writer.event_file_writer import EventFileWriter
+
+    def text(tag: str, content: str) -> Any:
+        return text_pb(tag, textwrap.indent(content, "    ")).value[0]  # indented: not Markdown
+
+    def media(path: Path) -> Any:
+        if path.suffix.lower() in (".png", ".jpg", ".jpeg", ".gif"):
+            image = Summary.Image(encoded_image_string=path.read_bytes())
+            return Summary.Value(tag="sample", image=image)
+        is_text = path.suffix.lower() in (".txt", ".md")
+        return text("sample", path.read_text("utf-8", "replace") if is_text else path.name)
+
+    writer = EventFileWriter(str(run_dir / "tensorboard"), max_queue_size=1000, flush_secs=2)
+    last_step = math.inf
+
+    def send(record: Record) -> None:
+        nonlocal last_step
+        when = {"step": record["step"], "wall_time": record.get("time") or time.time()}
+        values = []
+        if record["step"] <= last_step:  # START erases what was written from this step on
+            writer.add_event(Event(**when, session_log=SessionLog(status=SessionLog.START)))
+            values.append(text("config", json.dumps(config, indent=2, ensure_ascii=False)))
+        last_step = record["step"]
+        for key, value in exclude("step", "time")(record).items():
+            if isinstance(value, (int, float)):
+                values.append(Summary.Value(tag=key, simple_value=value))
+            elif isinstance(value, str):
+                values.append(_read_sample(media, value) if key == "sample" else text(key, value))
+        writer.add_event(Event(**when, summary=Summary(value=filter(None, values))))
+
+    try:
+        yield send
+    finally:
+        writer.close()
+
+
+def _read_sample(read: Callable[[Path], Any], path: str) -> Any:
+    try:
+        return read(Path(path))
+    except Exception as error:  # one damaged sample must not hold back every later record
+        _warn(f"skipped the sample {path}: {error}")
+        return None
+
+
+BUILT_IN_TRACKERS: dict[str, Tracker] = {"wandb": wandb_tracker, "tensorboard": tensorboard_tracker}
+
+
+class TrackerNotFoundError(ValueError):
+    """A mistyped tracker, or one whose package is missing."""
+
+
+def load_tracker(name: str) -> Tracker:
+    if name in BUILT_IN_TRACKERS:
+        if importlib.util.find_spec(name) is None:
+            raise TrackerNotFoundError(f"tracker {name} needs its package: pip install {name}")
+        return BUILT_IN_TRACKERS[name]
+    if not re.fullmatch(r"\w[\w.]*:\w+", name):
+        raise TrackerNotFoundError(
+            f"unknown tracker {name!r}; use none, {', '.join(BUILT_IN_TRACKERS)} or module:factory"
+        )
+    module, factory = name.split(":")
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
+    try:
+        return getattr(importlib.import_module(module), factory)
+    except (ImportError, AttributeError) as error:
+        raise TrackerNotFoundError(
+            f"tracker {name}: {error}; check the spelling, or pip install what is missing"
+        ) from error
+
+
+def parse_trackers(names: str) -> list[str]:
+    """Splits a value of --trackers, and raises TrackerNotFoundError for one that cannot exist."""
+    chosen = dict.fromkeys(name.strip() for name in names.split(","))
+    trackers = [name for name in chosen if name.lower() not in ("", "none")]
+    for name in trackers:
+        try:
+            load_tracker(name)
+        except TrackerNotFoundError:
+            raise
+        except Exception:  # any other fault is the relay's to report: it must not stop a run
+            continue
+    return trackers
+
+
+# The relay
+
+
+def _tail_log(path: Path) -> Iterator[tuple[int, bytes, bytes] | None]:
+    """Yields (number, line, checksum of the log so far), or None while there is no whole new line.
+
+    It starts again from line 1 when the log is rolled back.
+    """
+    offset, number, checksum, previous = 0, 0, 0, b""
+    while True:
+        lines = []
+        with suppress(FileNotFoundError), path.open("rb") as file:
+            file.seek(offset - len(previous))
+            lines = file.readlines(len(previous) + 2**16)
+        if previous and (not lines or lines.pop(0) != previous):
+            offset, number, checksum, previous = 0, 0, 0, b""
+        elif not lines or not lines[0].endswith(b"\n"):
+            yield None
+        else:
+            for previous in (line for line in lines if line.endswith(b"\n")):
+                offset, number = offset + len(previous), number + 1
+                checksum = zlib.crc32(previous, checksum)
+                yield number, previous, checksum.to_bytes(4, "big")
+
+
+@dataclass
+class _Relay:
+    """Feeds a run's log to trackers. A ledger for each holds a checksum for each line it has."""
+
+    run_dir: Path
+    following: bool
+    wait_for_lock: bool = False
+    interrupted: threading.Event = field(default_factory=threading.Event)
+
+    def run(self, name: str) -> bool:
+        try:
+            self.deliver(name)
+        except (Exception, SystemExit) as error:
+            _warn_undelivered(self.run_dir, name, f"{type(error).__name__}: {error}")
+            return False
+        return True
+
+    def deliver(self, name: str) -> None:
+        while not any((self.run_dir / file).exists() for file in (CONFIG_FILE, METRICS_FILE)):
+            if not self.following or self.interrupted.wait(0.2):
+                return
+        destination = name.replace(":", "-")
+        if name == "wandb" and os.environ.get("WANDB_MODE", "online") != "online":
+            destination += "-" + os.environ["WANDB_MODE"]  # the server still lacks these records
+        folder = self.run_dir / "relay"
+        folder.mkdir(exist_ok=True)
+        while not try_lock(folder / f"{destination}.lock"):
+            if not self.wait_for_lock:
+                raise RuntimeError("another relay is sending this run there; stop that one first")
+            time.sleep(0.2)
+        while self.session(name, folder / f"{destination}.sent"):
+            pass
+
+    def read_config(self) -> Record:
+        path = self.run_dir / CONFIG_FILE
+        return json.loads(path.read_bytes()) if path.exists() else {}
+
+    def session(self, name: str, ledger_path: Path) -> bool:
+        """Opens the tracker and sends what it lacks. True if it should reopen with new settings."""
+        config, failure = self.read_config(), None
+        # The ledger is kept only if the tracker closes well: until then, records may sit in a queue.
+        with atomic_write(ledger_path) as ledger, ExitStack() as stack:
+            with suppress(FileNotFoundError), ledger_path.open("rb") as earlier:
+                shutil.copyfileobj(earlier, ledger)
+            sink = None
+            for record in self.unsent_records(ledger, config):
+                if sink is None:
+                    sink = stack.enter_context(load_tracker(name)(self.run_dir, self.read_config()))
+                try:
+                    if record:
+                        sink(record)
+                except Exception as error:
+                    failure = error
+                    break
+        if failure:
+            raise failure
+        return self.read_config() != config and not self.interrupted.is_set()
+
+    def unsent_records(self, ledger: IO[bytes], config: Record) -> Iterator[Record | None]:
+        """Yields None while it waits. A record enters the ledger when the next is asked for."""
+        last_round = not self.following
+        for entry in _tail_log(self.run_dir / METRICS_FILE):
+            if self.interrupted.is_set():
+                return
+            if entry is None:
+                if last_round or self.read_config() != config:
+                    return
+                yield None
+                self.interrupted.wait(0.2)
+                last_round = not self.following
+                continue
+            number, line, checksum = entry
+            place = ledger.seek(len(checksum) * (number - 1))
+            if ledger.read(len(checksum)) == checksum:
+                continue
+            if record := _parse_record(line):
+                yield self.with_full_sample_path(record)
+            else:
+                _warn(f"skipped line {number} of {self.run_dir / METRICS_FILE}: it is damaged")
+            ledger.seek(place)
+            ledger.write(checksum)
+
+    def with_full_sample_path(self, record: Record) -> Record:
+        if (sample := record.pop("sample", None)) is not None:
+            with suppress(OSError, TypeError, ValueError, RuntimeError):
+                path = (self.run_dir / sample).resolve()
+                if path.is_relative_to(self.run_dir) and path.is_file():
+                    return {**record, "sample": str(path)}
+            _warn(f"skipped the sample {sample!r}: it is not a file inside {self.run_dir}")
+        return record
+
+
+def _relay_arguments(run_dir: Path, name: str) -> list[str]:
+    return [os.path.abspath(__file__), "relay", str(run_dir.resolve()), "--to", name]
+
+
+def _warn_undelivered(run_dir: Path, name: str, cause: str) -> None:
+    command = shlex.join(["python", *_relay_arguments(run_dir, name)])
+    _warn(f"tracker {name} stopped ({cause}). No record is lost; deliver the rest with: {command}")
+
+
+@contextmanager
+def background_relays(run_dir: Path, trackers: list[str]) -> Iterator[None]:
+    """Follows the run's log into each tracker, and on exit gives them a bounded time to finish.
+
+    Each has its own process, so none can take the loop's GIL, its random numbers or its life.
+    """
+    relays = {
+        name: subprocess.Popen(
+            [sys.executable, *_relay_arguments(run_dir, name), "--until-stdin"],
+            stdin=subprocess.PIPE,
+            bufsize=0,
+            env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
+            start_new_session=True,
+        )
+        for name in trackers
+    }
+    try:
+        yield
+    finally:
+        deadline = time.monotonic() + EXIT_WAIT_SECONDS
+        for relay in relays.values():
+            assert relay.stdin
+            with suppress(OSError), relay.stdin:
+                relay.stdin.write(b"\n")  # closing is not enough: forked children share the pipe
+        for name, relay in relays.items():
+            with suppress(subprocess.TimeoutExpired):
+                relay.wait(max(0, deadline - time.monotonic()))
+            if relay.returncode not in (0, _EXIT_WARNED):
+                with suppress(OSError):
+                    os.killpg(relay.pid, signal.SIGKILL)
+                late = relay.returncode in (None, -signal.SIGALRM)
+                cause = f"not done after {EXIT_WAIT_SECONDS} s" if late else "its process died"
+                _warn_undelivered(run_dir, name, cause)
+                relay.wait()
+
+
+_EXIT_WARNED = 75  # sysexits' EX_TEMPFAIL
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description="Sends a tracker the records of a run that it lacks.", allow_abbrev=False
+    )
+    parser.add_argument("command", choices=["relay"])
+    parser.add_argument("run", type=Path, help="the run's folder")
+    parser.add_argument("--to", required=True, help="wandb, tensorboard or module:factory; or a,b")
+    parser.add_argument("--follow", action="store_true", help="keep up with a run until stopped")
+    parser.add_argument("--until-stdin", action="store_true", help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    relay = _Relay(args.run.resolve(), args.follow or args.until_stdin, args.until_stdin)
+    try:
+        trackers = [args.to] if args.until_stdin else parse_trackers(args.to)
+    except TrackerNotFoundError as error:
+        parser.error(str(error))
+    if not (args.run / METRICS_FILE).exists() and not args.until_stdin:
+        if not args.follow:
+            parser.error(f"{args.run} has no {METRICS_FILE}; check the path, or wait with --follow")
+        print(f"waiting for a run in {args.run}", flush=True)
+
+    def interrupt(number: int, frame: object) -> None:
+        relay.interrupted.set()
+        signal.signal(number, signal.SIG_DFL)
+        signal.alarm(EXIT_WAIT_SECONDS)  # ends the process even if the tracker hangs
+
+    def finish_with_the_job() -> None:
+        os.read(0, 1)  # returns when the job says so, or dies
+        relay.following = False
+        signal.alarm(EXIT_WAIT_SECONDS)
+
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+        # A signal to the whole job must leave its relay alive, to send the last record.
+        signal.signal(number, (lambda *_: None) if args.until_stdin else interrupt)
+    if args.until_stdin:
+        threading.Thread(target=finish_with_the_job, daemon=True).start()
+    with ThreadPoolExecutor(max(1, len(trackers))) as pool:
+        delivered = list(pool.map(relay.run, trackers))
+    return 0 if all(delivered) else _EXIT_WARNED
+
+
+if __name__ == "__main__":
+    sys.exit(main())
