@@ -251,7 +251,11 @@ def read_image_folder(folder: Path, val_fraction: float) -> Splits:
     train_set[0]  # refuses a folder with no usable image now, rather than in the first step
     listing = "".join(f"{canonical(name)} {size}\n" for name, size in [*files.items(), *val_files.items()])
     info = {"classes": classes, "channels": 3, "image_size": 32}
-    return train_set, ImageFiles(val_folder, val, classes), info | {"fingerprint": f"{zlib.crc32(os.fsencode(listing)):08x}"}
+    return (
+        train_set,
+        ImageFiles(val_folder, val, classes),
+        info | {"fingerprint": f"{zlib.crc32(os.fsencode(listing)):08x}"},
+    )
 
 
 # Downloads

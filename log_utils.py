@@ -53,13 +53,17 @@ def _is_tensor(value: Any) -> bool:
     return hasattr(value, "detach")
 
 
-def _snapshot(value: Any) -> Any:
-    """Copies a tensor out of its graph, in a type wide enough for long sums."""
+def _widen(value: Any) -> Any:
+    """Takes a tensor out of its graph, and into a type that is wide enough for long sums."""
     if not _is_tensor(value):
         return value
-    value = value.detach()
-    wide = value.float() if value.is_mps else value.double()
-    return wide.clone() if wide is value else wide
+    return value.detach().float() if value.is_mps else value.detach().double()
+
+
+def _snapshot(value: Any) -> Any:
+    """Like _widen, but always a copy: the caller may go on to change the tensor in place."""
+    wide = _widen(value)
+    return wide.clone() if _is_tensor(value) and wide.dtype == value.dtype else wide
 
 
 class Statistic:
@@ -68,8 +72,7 @@ class Statistic:
     def __init__(self, value: Any) -> None:
         self.parts: tuple[Any, ...] = (_snapshot(value),)
 
-    @staticmethod
-    def combine(a: Any, b: Any) -> Any:
+    def combine(self, a: Any, b: Any) -> Any:
         return a + b
 
     def with_parts(self, *parts: Any) -> Statistic:
@@ -93,23 +96,25 @@ class Mean(Statistic):
 
     def __init__(self, value: Any, weight: Any = 1) -> None:
         weight = _snapshot(weight)
-        total = _snapshot(value) * weight
-        if _is_tensor(weight):
-            total = total.masked_fill(weight == 0, 0)
-        elif weight == 0:
-            total = 0.0
-        self.parts = (total, weight)
+        total = _widen(value) * weight
+        self.parts = (total.where(weight != 0, 0) if _is_tensor(weight) else total if weight else 0.0), weight
+
+    @property
+    def total(self) -> Any:
+        return self.parts[0]
+
+    @property
+    def weight(self) -> Any:
+        return self.parts[1]
 
     def __float__(self) -> float:
-        total, weight = map(float, self.parts)
-        return total / weight if weight else math.nan
+        return float(self.total) / float(self.weight) if self.weight else math.nan
 
 
 class Max(Statistic):
     """Keeps the highest value. NaN wins, so that it is seen."""
 
-    @staticmethod
-    def combine(a: Any, b: Any) -> Any:
+    def combine(self, a: Any, b: Any) -> Any:
         if _is_tensor(a) and _is_tensor(b):
             return a.maximum(b)
         if _is_tensor(a) or _is_tensor(b):
@@ -120,9 +125,12 @@ class Max(Statistic):
 class Min(Statistic):
     """Keeps the lowest value. NaN wins, so that it is seen."""
 
-    @staticmethod
-    def combine(a: Any, b: Any) -> Any:
-        return -Max.combine(-a, -b)
+    def combine(self, a: Any, b: Any) -> Any:
+        if _is_tensor(a) and _is_tensor(b):
+            return a.minimum(b)
+        if _is_tensor(a) or _is_tensor(b):
+            return a.clamp(max=b) if _is_tensor(a) else b.clamp(max=a)
+        return b if b < a or math.isnan(b) else a
 
 
 def accum_log(log: Record, new: Mapping[str, Any]) -> Record:
@@ -131,13 +139,12 @@ def accum_log(log: Record, new: Mapping[str, Any]) -> Record:
         if key not in log:
             log[key] = _snapshot(value)
         elif not isinstance(old := log[key], Statistic) and not isinstance(value, Statistic):
-            log[key] = old + _snapshot(value)
+            log[key] = old + _widen(value)
         elif type(old) is type(value):
             log[key] = old.with_parts(*map(old.combine, old.parts, value.parts))
         else:
             raise TypeError(
-                f"{key!r} was logged as both {type(old).__name__} and {type(value).__name__}; "
-                "use one kind for each key"
+                f"{key!r} was logged as both {type(old).__name__} and {type(value).__name__}; use one kind for each key"
             )
     return log
 
@@ -160,7 +167,7 @@ def reduce_log(log: Mapping[str, Any]) -> dict[str, float]:
     local = {}
     for key, value in log.items():
         try:
-            statistic = value if isinstance(value, Statistic) else Mean(float(_snapshot(value)))
+            statistic = value if isinstance(value, Statistic) else Mean(float(_widen(value)))
             local[key] = statistic.with_parts(*map(float, statistic.parts))
         except (TypeError, ValueError, RuntimeError) as error:
             raise ValueError(f"cannot reduce {key!r} to one number: {error}") from error
@@ -365,17 +372,12 @@ def wandb_tracker(run_dir: Path, config: Record) -> Iterator[Sink]:
     run = wandb.init(
         id=env("WANDB_RUN_ID") or known.get("id"),
         entity=env("WANDB_ENTITY") or known.get("entity") or None,
-        project=config.get("train", {}).get("project")
-        or env("WANDB_PROJECT")
-        or known.get("project")
-        or None,
+        project=config.get("train", {}).get("project") or env("WANDB_PROJECT") or known.get("project") or None,
         name=env("WANDB_NAME") or (None if known or env("WANDB_SWEEP_ID") else run_dir.name),
         dir=run_dir,
         config=config,
         resume="allow",
-        settings=wandb.Settings(
-            console="off", finish_timeout=WANDB_UPLOAD_SECONDS, stop_fn=lambda: None
-        ),
+        settings=wandb.Settings(console="off", finish_timeout=WANDB_UPLOAD_SECONDS, stop_fn=lambda: None),
     )
     with atomic_write(identity_file) as file:
         file.write(json.dumps({"id": run.id, "entity": run.entity, "project": run.project}).encode())

@@ -1,0 +1,156 @@
+"""One contender of the benchmark: `contenders.py NAME DEVICE`, beside train.py, model.py and data.py.
+
+All do the same arithmetic on the same model and data: two micro-batches of 32 for each rank, clipping,
+fused AdamW and a foreach EMA. The peers have logging, progress bars and checkpoints switched off.
+"""
+
+import itertools
+import os
+import runpy
+import sys
+import time
+from contextlib import nullcontext
+from multiprocessing.connection import Client
+
+import torch
+import torch.distributed as dist
+from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils.data import DataLoader, DistributedSampler
+
+import data
+import model
+
+NAME, DEVICE = sys.argv[1:]
+WORLD_SIZE, LOCAL_RANK = int(os.environ["WORLD_SIZE"]), int(os.environ["LOCAL_RANK"])
+MICRO_BATCH, ACCUMULATE, LR, DECAY, ENDLESS = 32, 2, 1e-3, 0.999, 10**8
+ON_GPU = DEVICE == "cuda"
+
+
+def take_turns():
+    """Pauses after each turn's steps, so that the contenders alternate and share the machine's moods."""
+    referee, steps_left, began = Client(os.environ["REFEREE"]), 1, time.perf_counter()
+
+    def after_step(*_):
+        nonlocal steps_left, began
+        steps_left -= 1
+        if not steps_left:
+            if ON_GPU:
+                torch.cuda.synchronize()
+            referee.send(time.perf_counter() - began)
+            if not (steps_left := referee.recv()):
+                os._exit(0)
+            began = time.perf_counter()
+
+    register_optimizer_step_post_hook(after_step)
+
+
+def build(shard):
+    dataset, _, info = data.build_datasets(data.DataConfig())
+    sampler = DistributedSampler(dataset) if shard else None
+    collate = data.build_collate(data.DataConfig(), info)
+    loader = DataLoader(dataset, MICRO_BATCH, not shard, sampler, collate_fn=collate, drop_last=True, pin_memory=ON_GPU)
+    network = model.build_model(model.ModelConfig(), info)
+    return loader, network.to(f"cuda:{LOCAL_RANK}" if ON_GPU else "cpu")
+
+
+def make_optimizer(network):
+    return model.build_optimizer(network, model.ModelConfig(), LR, 0.01)
+
+
+def make_ema(network):
+    live = [p.detach() for p in network.parameters()]
+    averages = [p.clone() for p in live]
+    return lambda: torch._foreach_lerp_(averages, live, 1 - DECAY)
+
+
+def endless(loader):
+    return itertools.chain.from_iterable(itertools.repeat(loader))
+
+
+def bare():
+    if WORLD_SIZE > 1:
+        dist.init_process_group("nccl" if ON_GPU else "gloo")
+    loader, network = build(shard=WORLD_SIZE > 1)
+    ddp = torch.nn.parallel.DistributedDataParallel(network) if WORLD_SIZE > 1 else network
+    optimizer, update_ema, parameters = make_optimizer(network), make_ema(network), list(network.parameters())
+    batches = endless(loader)
+    while True:
+        for remaining in reversed(range(ACCUMULATE)):
+            batch = next(batches)
+            if ON_GPU:
+                batch = torch.utils._pytree.tree_map(lambda t: t.cuda(non_blocking=True), batch)
+            with ddp.no_sync() if remaining and WORLD_SIZE > 1 else nullcontext():
+                with torch.autocast("cuda", torch.bfloat16) if ON_GPU else nullcontext():
+                    loss = ddp(batch)["loss"]
+                (loss / ACCUMULATE).backward()
+        torch.nn.utils.clip_grad_norm_(parameters, 1.0, foreach=True)
+        optimizer.step()
+        optimizer.zero_grad()
+        update_ema()
+
+
+def template():
+    flags = f"--steps {ENDLESS} --batch-size {MICRO_BATCH * ACCUMULATE * WORLD_SIZE} --micro-batch-size {MICRO_BATCH}"
+    flags += f" --lr {LR} --warmup-steps 0 --log-every 10 --eval-every 0 --save-every 0 --device {DEVICE}"
+    sys.argv = ["train.py", *flags.split()]
+    runpy.run_module("train", run_name="__main__", alter_sys=True)
+
+
+def accelerate():
+    from accelerate import Accelerator
+
+    precision = "bf16" if ON_GPU else "no"
+    accelerator = Accelerator(cpu=not ON_GPU, gradient_accumulation_steps=ACCUMULATE, mixed_precision=precision)
+    assert accelerator.num_processes == WORLD_SIZE
+    loader, network = build(shard=False)
+    update_ema, parameters = make_ema(network), list(network.parameters())
+    network, optimizer, loader = accelerator.prepare(network, make_optimizer(network), loader)
+    for batch in endless(loader):
+        with accelerator.accumulate(network):
+            accelerator.backward(network(batch)["loss"])
+            if accelerator.sync_gradients:
+                accelerator.clip_grad_norm_(parameters, 1.0)
+                optimizer.step()
+                optimizer.zero_grad()
+                update_ema()
+
+
+def lightning():
+    from lightning import LightningModule, Trainer
+
+    loader, network = build(shard=False)
+
+    class Module(LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.network = network
+
+        def configure_optimizers(self):
+            self.update_ema = make_ema(network)
+            return make_optimizer(network)
+
+        def training_step(self, batch):
+            return network(batch)["loss"]
+
+        def optimizer_step(self, *args, **kwargs):
+            super().optimizer_step(*args, **kwargs)
+            self.update_ema()
+
+    Trainer(
+        accelerator=DEVICE,
+        devices=WORLD_SIZE,
+        strategy="ddp" if WORLD_SIZE > 1 else "auto",
+        precision="bf16-mixed" if ON_GPU else "32-true",
+        max_steps=ENDLESS,
+        accumulate_grad_batches=ACCUMULATE,
+        gradient_clip_val=1.0,
+        barebones=True,
+    ).fit(Module(), loader)
+
+
+if __name__ == "__main__":
+    if ON_GPU:
+        torch.cuda.set_device(LOCAL_RANK)
+        torch.set_float32_matmul_precision("high")
+    take_turns()
+    globals()[NAME]()

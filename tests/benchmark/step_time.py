@@ -1,0 +1,95 @@
+"""Times a step of train.py, Accelerate and Lightning against a bare loop that does the same arithmetic.
+
+    pip install accelerate lightning
+    python tests/benchmark/step_time.py [--device cuda]
+
+All contenders are alive at once and take short turns. Each turn is compared with the bare loop's of that round.
+"""
+
+import argparse
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack
+from multiprocessing.connection import Listener
+from pathlib import Path
+
+HERE = Path(__file__).parent
+ROOT = HERE.parent.parent
+TASKS = {"mlp": (HERE / "mlp", 100), "default": (ROOT, 10)}  # folder, steps in a turn
+WARM_UP_ROUNDS = 2
+
+
+def start(stack, folder, name, processes, device):
+    listener = stack.enter_context(Listener(str(folder / f"{name}.socket"), backlog=processes))
+    listener._listener._socket.settimeout(120)
+    env = os.environ | {"REFEREE": listener.address, "OMP_NUM_THREADS": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={processes}"]
+    output = stack.enter_context((folder / f"{name}.log").open("w"))
+    job = subprocess.Popen(
+        [*launcher, "contenders.py", name, device], cwd=folder, env=env, stdout=output, stderr=output
+    )
+    stack.enter_context(job)
+    try:
+        ranks = [stack.enter_context(listener.accept()) for _ in range(processes)]
+        for rank in ranks:
+            rank.recv()
+    except (EOFError, TimeoutError):
+        job.terminate()
+        sys.exit(f"{name} did not start:\n{Path(output.name).read_text()}")
+    stack.callback(lambda: [rank.send(0) for rank in ranks])
+    return ranks
+
+
+def take_turn(ranks, steps):
+    time.sleep(0.01)
+    for rank in ranks:
+        rank.send(steps)
+    return max(rank.recv() for rank in ranks) / steps
+
+
+def race(task, processes, names, args):
+    """Returns the seconds for a step, by contender and round."""
+    source, steps = TASKS[task]
+    times = {name: [] for name in names}
+    with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
+        for path in (ROOT / "train.py", ROOT / "log_utils.py", source / "model.py", source / "data.py"):
+            shutil.copy(path, scratch)
+        shutil.copy(HERE / "contenders.py", scratch)
+        jobs = {name: start(stack, Path(scratch), name, processes, args.device) for name in names}
+        for turn in range(WARM_UP_ROUNDS + args.rounds):
+            for name in names[turn % len(names) :] + names[: turn % len(names)]:
+                times[name].append(take_turn(jobs[name], steps))
+    return {name: seconds[WARM_UP_ROUNDS:] for name, seconds in times.items()}
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
+    parser.add_argument("--processes", nargs="+", type=int, default=[1, 2])
+    parser.add_argument("--peers", nargs="*", default=["accelerate", "lightning"])
+    parser.add_argument("--rounds", type=int, default=20, help="turns for each contender in a launch")
+    parser.add_argument("--launches", type=int, default=3, help="a process keeps its luck, so start each afresh")
+    args = parser.parse_args()
+    names = ["bare", "template", *args.peers]
+    print("task     processes  contender   ms/step  over bare: median (quartiles)")
+    for task in args.tasks:
+        for processes in args.processes:
+            races = [race(task, processes, names, args) for _ in range(args.launches)]
+            times = {name: [seconds for result in races for seconds in result[name]] for name in names}
+            for name in names:
+                ratios = [own / bare for own, bare in zip(times[name], times["bare"], strict=True)]
+                low, median, high = statistics.quantiles(ratios)
+                step = 1000 * statistics.median(times[name])
+                print(
+                    f"{task:8} {processes:<10} {name:10} {step:8.2f}  {median:.2f} ({low:.2f}-{high:.2f})", flush=True
+                )
+
+
+if __name__ == "__main__":
+    main()
