@@ -16,6 +16,7 @@ import json
 import math
 import mmap
 import os
+import pickle
 import re
 import shlex
 import shutil
@@ -154,6 +155,23 @@ def _process_group() -> Any:
     return dist if dist and dist.is_available() and dist.is_initialized() else None
 
 
+def _gather(value: Any, room: int = 2048) -> list[Any]:
+    """Like all_gather_object, but in one round instead of two whenever every rank's value fits in `room` bytes."""
+    if not (dist := _process_group()):
+        return [value]
+    import torch
+
+    body = pickle.dumps(value)
+    message = bytearray((len(body).to_bytes(8, "big") + body)[: 8 + room].ljust(8 + room))
+    device = "cpu" if "cpu" in dist.get_backend_config() else torch.accelerator.current_accelerator()
+    mine = torch.frombuffer(message, dtype=torch.uint8).to(device)
+    dist.all_gather(received := [torch.empty_like(mine) for _ in range(dist.get_world_size())], mine)
+    messages = [part.cpu().numpy().tobytes() for part in received]
+    if (longest := max(int.from_bytes(part[:8], "big") for part in messages)) > room:
+        return _gather(value, longest)
+    return [pickle.loads(part[8:]) for part in messages]
+
+
 _inside_sink = ContextVar("inside_sink", default=False)
 
 
@@ -171,12 +189,8 @@ def reduce_log(log: Mapping[str, Any]) -> dict[str, float]:
             local[key] = statistic.with_parts(*map(float, statistic.parts))
         except (TypeError, ValueError, RuntimeError) as error:
             raise ValueError(f"cannot reduce {key!r} to one number: {error}") from error
-    logs = [local]
-    if dist := _process_group():
-        logs *= dist.get_world_size()
-        dist.all_gather_object(logs, local)
     total: Record = {}
-    for rank_log in logs:
+    for rank_log in _gather(local):
         accum_log(total, rank_log)
     return {key: float(value) for key, value in total.items()}
 
@@ -364,7 +378,7 @@ def wandb_tracker(run_dir: Path, config: Record) -> Iterator[Sink]:
     """Sends records to Weights & Biases. One folder is one wandb run, however often it resumes."""
     import wandb
 
-    if wandb.setup().settings.mode == "online" and not wandb.login(prompt=False):
+    if wandb.setup().settings.mode == "online" and not wandb.login(prompt=False, verify=False):
         raise RuntimeError("no API key; run `wandb login` or set WANDB_API_KEY")
     identity_file = run_dir / "wandb_run.json"
     known = json.loads(identity_file.read_bytes()) if identity_file.exists() else {}
@@ -383,11 +397,12 @@ def wandb_tracker(run_dir: Path, config: Record) -> Iterator[Sink]:
         file.write(json.dumps({"id": run.id, "entity": run.entity, "project": run.project}).encode())
     # wandb drops a row whose own step does not rise, so ours is a metric and the charts' axis.
     run.define_metric("*", step_metric="step")
-    next_row = run.starting_step
-    # After a kill, the server has rows that were never confirmed to us.
-    arrived = dict(run.summary) if run.resumed else {}
-    if arrived.get("_step", next_row) >= next_row:
-        arrived = {}
+    next_row, arrived = 0, {}
+    if run.resumed:
+        run.log({}, commit=False)  # run.step reads 0 until something is logged
+        next_row = run.step
+        # After a kill, the server has rows that the ledger lacks. Its summary names the last, unless it is ahead.
+        arrived = dict(run.summary) if run.summary.get("_step", next_row) < next_row else {}
 
     def media(path: Path) -> Any:
         kinds = {

@@ -20,7 +20,7 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 ROOT = HERE.parent.parent
-TASKS = {"mlp": (HERE / "mlp", 100), "default": (ROOT, 10)}  # folder, steps in a turn
+TASKS = {"mlp": (HERE / "mlp", 30), "default": (ROOT, 10)}  # folder, steps in a turn
 WARM_UP_ROUNDS = 2
 
 

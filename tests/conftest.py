@@ -1,0 +1,33 @@
+import pytest
+from filelock import FileLock
+from hypothesis import settings
+
+from harness import Fork
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def fork(tmp_path):
+    yield (fork := Fork(tmp_path / "fork"))
+    for job in fork.jobs:
+        job.kill()
+
+
+@pytest.fixture(scope="session")
+def unbroken(tmp_path_factory, worker_id):
+    """Finished runs to compare with. Each is made once, for all of pytest's workers."""
+    shared = tmp_path_factory.getbasetemp()
+    shared = shared if worker_id == "master" else shared.parent
+
+    def run(flags="", processes=0):
+        name = f"unbroken{processes}{flags.replace(' ', '')}"
+        with FileLock(shared / f"{name}.lock"):
+            fork = Fork(shared / name)
+            if not (fork.folder / "done").exists():
+                fork.train(flags, processes)
+                (fork.folder / "done").touch()
+        return fork
+
+    return run

@@ -1,0 +1,178 @@
+"""Runs the real commands, in a scratch copy of the template that has the tests' own model and data."""
+
+import importlib.util
+import json
+import os
+import shlex
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import torch
+
+TESTS = Path(__file__).parent
+ROOT = TESTS.parent
+TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
+PATIENCE = 240  # seconds before a test calls it a hang
+QUIET = {
+    "OMP_NUM_THREADS": "1",
+    "WANDB_MODE": "offline",
+    "WANDB_ERROR_REPORTING": "false",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+}
+BASE = "--out-dir run --steps 30 --batch-size 24 --micro-batch-size 5 --lr 0.1 --warmup-steps 3 --log-every 2"
+BASE += " --eval-every 10 --save-every 5 --device cpu"
+
+
+class Job:
+    def __init__(self, command, folder, env):
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith(("WANDB_", "MLFLOW_", "PYTHONPATH"))}
+        private = {"HOME": str(folder), "XDG_CACHE_HOME": str(folder / "cache"), "no_proxy": "127.0.0.1,localhost"}
+        self.log = tempfile.TemporaryFile()  # noqa: SIM115
+        self.process = subprocess.Popen(
+            list(map(str, command)),
+            cwd=folder,
+            env=inherited | QUIET | private | env,
+            stdin=subprocess.DEVNULL,
+            stdout=self.log,
+            stderr=self.log,
+            start_new_session=True,
+        )
+
+    @property
+    def output(self):
+        return os.pread(self.log.fileno(), 10**7, 0).decode(errors="replace")
+
+    def family(self):
+        if self.process.poll() is None:
+            with suppress(psutil.NoSuchProcess):
+                return [(parent := psutil.Process(self.process.pid)), *parent.children(recursive=True)]
+        return []
+
+    def signal_all(self, number):
+        for member in (family := self.family()):
+            with suppress(psutil.NoSuchProcess):
+                member.send_signal(number)
+        return family
+
+    def kill(self):
+        """Freezes the job first, so that no process is born between the listing and the kill."""
+        self.signal_all(signal.SIGSTOP)
+        wait_until_gone(self.signal_all(signal.SIGKILL))
+        self.process.wait()
+
+    def wait_until(self, condition):
+        deadline = time.monotonic() + PATIENCE
+        while not condition():
+            assert self.process.poll() is None or condition(), self.output
+            assert time.monotonic() < deadline, self.output
+            time.sleep(0.02)
+
+    def finish(self, code=0):
+        """Returns the output. A code of None stands for any failure."""
+        try:
+            self.process.wait(PATIENCE)
+        finally:
+            self.kill()
+        assert self.process.returncode != 0 if code is None else self.process.returncode == code, self.output
+        return self.output
+
+
+def wait_until_gone(processes):
+    deadline = time.monotonic() + PATIENCE
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            while process.status() != psutil.STATUS_ZOMBIE:
+                assert time.monotonic() < deadline, process
+                time.sleep(0.02)
+
+
+class Fork:
+    def __init__(self, folder, task=TESTS / "task"):
+        self.folder, self.run_dir, self.jobs = folder, folder / "run", []
+        folder.mkdir(exist_ok=True)
+        for path in (ROOT / "train.py", ROOT / "log_utils.py", task / "model.py", task / "data.py"):
+            shutil.copy(path, folder)
+
+    def spawn(self, *command, **env):
+        self.jobs.append(Job(command, self.folder, env))
+        return self.jobs[-1]
+
+    def start(self, flags="", processes=0, base=BASE, torchrun="--standalone", **env):
+        """0 processes means plain python."""
+        launcher = [*TORCHRUN, *torchrun.split(), f"--nproc-per-node={processes}"] if processes else [sys.executable]
+        return self.spawn(*launcher, "train.py", *shlex.split(f"{base} {flags}"), **env)
+
+    def train(self, *args, code=0, **kwargs):
+        return self.start(*args, **kwargs).finish(code)
+
+    def refusal(self, *args, **kwargs):
+        output = self.train(*args, code=None, **kwargs)
+        assert 'train.py", line' not in output, output
+        return output
+
+    def python(self, source, **env):
+        return self.spawn(sys.executable, "-c", source, **env).finish()
+
+    def edit(self, name, old, new):
+        text = (self.folder / name).read_text()
+        assert text.count(old) == 1
+        (self.folder / name).write_text(text.replace(old, new))
+
+    def records(self, run="run"):
+        return read_lines(self.folder / run / "metrics.jsonl")
+
+    def checkpoint(self, step=30, run="run"):
+        name = step if isinstance(step, str) else f"step_{step:08d}"
+        return torch.load(self.folder / run / "checkpoints" / f"{name}.pt", weights_only=True)
+
+    def saved_steps(self):
+        return sorted(int(path.stem[5:]) for path in self.run_dir.glob("checkpoints/step_*.pt"))
+
+    def snapshot(self):
+        return {path: path.read_bytes() for path in self.run_dir.rglob("*") if path.is_file()}
+
+
+def read_lines(path):
+    def refuse(word):
+        raise ValueError(f"{word} is not JSON")
+
+    text = path.read_text() if path.exists() else ""
+    return [json.loads(line, parse_constant=refuse) for line in text.split("\n")[:-1]]
+
+
+def import_file(path):
+    spec = importlib.util.spec_from_file_location(f"{path.parent.name}_{path.stem}", path)
+    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def assert_same_state(one, other, tolerance=0.0):
+    for part in ("model", "ema"):
+        torch.testing.assert_close(one[part], other[part], rtol=0, atol=tolerance)
+    torch.testing.assert_close(one["optimizer"]["state"], other["optimizer"]["state"], rtol=0, atol=tolerance)
+
+
+def without_timings(records):
+    return [{k: v for k, v in record.items() if k != "time" and not k.startswith("perf/")} for record in records]
+
+
+def assert_same_run(one, other, step=30):
+    assert_same_state(one.checkpoint(step), other.checkpoint(step))
+    assert without_timings(one.records()) == without_timings(other.records())
+    assert not list(one.run_dir.rglob("*.partial"))
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]

@@ -1,0 +1,209 @@
+"""Gradients, metrics, data order, the schedule and the EMA, against answers worked out here."""
+
+import json
+import math
+import os
+import pty
+import subprocess
+import sys
+import termios
+
+import pytest
+import torch
+
+from harness import BASE, TESTS, assert_same_run, assert_same_state, import_file, read_lines
+
+task_model, task_data = import_file(TESTS / "task/model.py"), import_file(TESTS / "task/data.py")
+NO_NOISE = "--dropout 0 --augment 0 --momentum 0 --weight-decay 0 --warmup-steps 0 --decay-fraction 0"
+EVERY_STEP = "--save-every 1 --keep 100"
+
+
+def full_batch(weights, first, count):
+    """Plain PyTorch: the loss and accuracy over all tokens at once."""
+    layers = task_model.Tagger(task_model.ModelConfig(dropout=0), 3).layers
+    layers.load_state_dict({key.removeprefix("layers."): value for key, value in weights.items()})
+    pairs = [task_data.Sequences(count, first, 0)[i]["pair"] for i in range(count)]
+    inputs, targets = (torch.cat(parts) for parts in zip(*pairs, strict=True))
+    logits, targets = layers(inputs[targets >= 0]), targets[targets >= 0]
+    return layers, torch.nn.functional.cross_entropy(logits, targets), (logits.argmax(1) == targets).float().mean()
+
+
+@pytest.mark.parametrize(
+    ("processes", "flags", "clip", "tolerance"),
+    [
+        (3, "", 0, 1e-4),
+        (0, "--micro-batch-size 1", 0.05, 1e-4),  # some micro-batches have no weight, and a NaN loss
+        (2, "--amp fp16 --weight-gain 100000", 0, 3e-3),
+        (0, "--amp bf16", 0, 3e-2),
+    ],
+)
+def test_a_step_equals_full_batch_pytorch(fork, processes, flags, clip, tolerance):
+    fork.train(f"{NO_NOISE} {EVERY_STEP} --train-size 24 --steps 2 --lr 1 --max-grad-norm {clip} {flags}", processes)
+    before, after, record = fork.checkpoint(1), fork.checkpoint(2), fork.records()[-1]
+    layers, loss, accuracy = full_batch(before["model"], 0, 24)
+    loss.backward()
+    norm = torch.cat([p.grad.flatten() for p in layers.parameters()]).norm().item()
+    assert norm > clip
+    for name, parameter in layers.named_parameters():
+        moved = (parameter - after["model"][f"layers.{name}"]) / (0.5 if name.endswith("bias") else 1)
+        torch.testing.assert_close(moved, parameter.grad * (clip / norm if clip else 1), atol=tolerance, rtol=0)
+    _, val_loss, val_accuracy = full_batch(after["ema"], 1000, 17)
+    expected = {"train/loss": loss.item(), "grad_norm": norm, "val/loss": val_loss.item()}
+    expected |= {"train/items": 24, "val/items": 17, "val/highest": 1016, "epoch": 2}
+    if "amp" not in flags:
+        expected |= {"train/accuracy": accuracy.item(), "val/accuracy": val_accuracy.item()}
+    assert {key: record[key] for key in expected} == pytest.approx(expected, abs=tolerance)
+    assert not record.get("skipped_steps")
+
+
+def test_the_number_of_processes_does_not_matter_but_the_seed_does(unbroken):
+    one = unbroken()
+    for processes in (2, 3):
+        assert_same_state(one.checkpoint(), unbroken("", processes).checkpoint(), 1e-5)
+        assert unbroken("", processes).records()[-1]["val/loss"] == pytest.approx(one.records()[-1]["val/loss"], abs=1e-5)
+    with pytest.raises(AssertionError):
+        assert_same_state(one.checkpoint(), unbroken("--seed 1").checkpoint(), 1e-2)
+
+
+def test_each_epoch_visits_each_example_once_and_no_noise_repeats(fork):
+    fork.train("--train-size 48 --steps 9 --workers 2", 2, TRACE="trace")
+    passes = [line for line in read_lines(fork.folder / "trace") if line["step"] > 2]  # step 1 has the rehearsal
+    epochs = [[line["numbers"] for line in passes if (line["step"] - 1) // 2 == epoch] for epoch in (1, 2, 3)]
+    for epoch in epochs:
+        assert sorted(number for numbers in epoch for number in numbers) == list(range(48))
+        assert sorted(map(len, epoch)) == [4, 4] + [5] * 8
+    assert len({str(sorted(epoch)) for epoch in epochs}) == 3
+    draws = [round(draw, 7) for line in passes for draw in line["draws"]]
+    assert len(set(draws)) == len(draws) == 7 * 5 * 6
+
+
+def test_the_order_is_a_fair_shuffle_at_any_size_and_step(fork):
+    fork.python("""
+import collections, resource
+from train import examples_at
+for length in (1, 2, 3, 16, 17, 1000, 20011):
+    for epoch in (0, 1, 10**9):
+        assert sorted(examples_at(0, length, epoch * length, length)) == list(range(length))
+orders = collections.Counter(tuple(examples_at(5, 4, 4 * epoch, 4)) for epoch in range(12000))
+assert len(orders) == 24 and 400 < min(orders.values()) and max(orders.values()) < 600, orders
+before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+tenths = collections.Counter(i // 10**9 for i in examples_at(0, 10**10, 10**12, 10000))
+assert len(tenths) == 10 and min(tenths.values()) > 880, tenths
+assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss < 1.1 * before
+""")
+
+
+def test_the_schedule_and_the_ema_match_hand_values(fork):
+    fork.train(f"{EVERY_STEP} --steps 10 --lr 0.12 --warmup-steps 4 --decay-fraction 0.3 --ema-decay 0.3 --extras")
+    assert [r["lr"] for r in fork.records()] == pytest.approx([0.03, 0.06, 0.09, 0.12, 0.12, 0.12, 0.12, 0.12, 0.08, 0.04])
+    assert fork.checkpoint(10)["optimizer"]["param_groups"][1]["lr"] == pytest.approx(0.02)
+    for step, decay in {2: 2 / 11, 3: 3 / 12, 4: 0.3, 10: 0.3}.items():
+        before, after = fork.checkpoint(step - 1), fork.checkpoint(step)
+        for name in ("layers.0.weight", "norm.running_mean", "passes"):
+            torch.testing.assert_close(after["ema"][name], decay * before["ema"][name] + (1 - decay) * after["model"][name])
+    assert after["ema"]["mask"].tolist() == [0, -math.inf]
+    assert after["ema"]["norm.num_batches_tracked"] == 50
+    assert torch.equal(after["model"]["frozen.weight"], fork.checkpoint(1)["model"]["frozen.weight"])
+
+
+def test_the_ema_of_half_precision_weights_is_float32(fork):
+    fork.train("--half-weights --steps 10")
+    saved = fork.checkpoint(10)
+    average = saved["ema"]["layers.0.weight"]
+    assert (saved["model"]["layers.0.weight"].dtype, average.dtype) == (torch.bfloat16, torch.float32)
+    assert not torch.equal(average, average.bfloat16().float())
+
+
+def test_looking_changes_nothing(fork, unbroken):
+    fork.train("--extras --ema-decay 0 --eval-every 1 --log-every 1 --save-every 3 --workers 1")
+    saved = fork.checkpoint()
+    torch.testing.assert_close(saved["model"], unbroken("--extras").checkpoint()["model"], rtol=0, atol=0)
+    torch.testing.assert_close(saved["model"], saved["ema"], rtol=0, atol=0)
+
+
+def test_the_runs_folder(unbroken):
+    run = unbroken()
+    records, saved = run.records(), run.checkpoint()
+    assert [r["step"] for r in records] == sorted({*range(2, 31, 2), 5, 15, 25})
+    assert [r["step"] for r in records if "val/loss" in r] == [10, 20, 30]
+    assert {"time", "epoch", "lr", "perf/examples_per_second", "perf/eval_seconds", "perf/save_seconds"} < set(records[-1])
+    assert 0 < records[-1]["perf/data_wait_fraction"] < 1
+    assert run.saved_steps() == [20, 25, 30]
+    assert {"format", "step", "config", "info", "model", "ema", "optimizer", "scaler"} <= set(saved)
+    assert set(saved["config"]) == {"train", "model", "data"}
+    assert json.loads((run.run_dir / "config.json").read_text())["torch_version"] == torch.__version__
+    first, _, last = (json.loads((run.run_dir / r["sample"]).read_text()) for r in records if "sample" in r)
+    assert (first["numbers"], first["draw"]) == (last["numbers"], last["draw"])
+    assert last["numbers"] == list(range(1000, 1008))
+    assert last["bias"] == saved["ema"]["layers.0.bias"].tolist()
+
+
+def test_an_fp16_overflow_is_a_counted_skipped_step(fork):
+    fork.train(f"--amp fp16 --loss-gain 300 --log-every 1 {EVERY_STEP} --steps 14")
+    records = fork.records()
+    assert [r["skipped_steps"] for r in (records[0], records[1], records[-1])] == [1, 1, 0]
+    assert records[0]["grad_norm"] is None
+    assert fork.checkpoint(14)["scaler"]["scale"] == 65536 / 2 ** sum(r["skipped_steps"] for r in records)
+    first, second, last = (fork.checkpoint(step)["model"]["layers.0.weight"] for step in (1, 2, 14))
+    assert torch.equal(first, second) and not torch.equal(first, last)
+
+
+def test_compile_trains_alike_and_settles(fork, unbroken):
+    flags = "--dropout 0 --micro-batch-size 12"
+    output = fork.train(f"{flags} --compile", FAULT="forbid_recompile:1:0", TORCH_LOGS="graph_breaks")
+    assert "Graph break" not in output
+    assert_same_state(fork.checkpoint(), unbroken(flags).checkpoint(), 1e-4)
+
+
+def test_tiny_training_set_and_no_validation(fork):
+    output = fork.train("--train-size 3 --val-size 0 --steps 4 --keep 1 --keep-every 3 --save-every 1", 2)
+    assert output.count("validation is skipped") == 1
+    assert fork.records()[-1]["epoch"] == 32 and "val/loss" not in fork.records()[-1]
+    assert json.loads((fork.run_dir / fork.records()[-1]["sample"]).read_text())["numbers"] == [0, 1, 2]
+    assert fork.saved_steps() == [3, 4]
+
+
+def test_a_step_with_no_weight_moves_nothing(fork):
+    fork.train(f"{NO_NOISE} {EVERY_STEP} --train-size 1 --steps 2")
+    assert [(r["train/loss"], r["grad_norm"]) for r in fork.records()] == [(None, 0), (None, 0)]
+    torch.testing.assert_close(fork.checkpoint(1)["model"], fork.checkpoint(2)["model"], rtol=0, atol=0)
+
+
+def test_unused_parameters_name_the_line_that_makes_them_work(fork, unbroken):
+    flags = "--unused --micro-batch-size 2"
+    assert "find_unused_parameters=True" in fork.refusal(flags, 2)
+    fork.edit("train.py", "find_unused_parameters=False", "find_unused_parameters=True")
+    fork.train(flags, 2)
+    assert_same_state(fork.checkpoint(), unbroken(flags).checkpoint(), 1e-5)
+
+
+def test_torchrun_on_one_process_is_plain_python(fork, unbroken):
+    output = fork.train("", 1)
+    assert_same_run(fork, unbroken())
+    assert "\r" not in output
+    assert sum(line.startswith("step ") for line in output.splitlines()) == len(fork.records())
+
+
+def test_a_terminal_gets_a_bar_that_counts_steps(fork):
+    screen, terminal = pty.openpty()
+    termios.tcsetwinsize(terminal, (24, 120))
+    subprocess.run([sys.executable, "train.py", *BASE.split(), "--steps=4"], cwd=fork.folder, stdout=terminal, check=True)
+    output = os.read(screen, 10**5).decode()
+    assert "4/4" in output and "step 2 " not in output
+
+
+@pytest.mark.parametrize("processes", [0, 2])
+def test_what_ten_steps_cost(fork, processes):
+    fork.train("--log-every 20 --eval-every 0 --save-every 0 --augment 0", processes, FAULT="count:5:0")
+    counts = json.loads((fork.folder / "counts.json").read_text())
+    assert counts["Optimizer.step#SGD.step"] in (9, 10, 11)
+    assert {key: n for key, n in counts.items() if key.startswith("c10d::")} == ({"c10d::allreduce_": 10} if processes else {})
+    # With several CPU ranks, the stop alarm is read where it lies; on a GPU, a vote over gloo replaces that.
+    assert counts.get("aten::_local_scalar_dense", 0) == (10 if processes else 0)
+
+
+def test_memory_is_flat_over_ten_thousand_steps(fork):
+    fork.edit("train.py", '"step": step,\n', '"step": step, "rss": __import__("psutil").Process().memory_info().rss,\n')
+    fork.train("--steps 10000 --batch-size 1 --train-size 100000000 --log-every 100 --eval-every 1000 --save-every 1000")
+    sizes = {record["step"]: record["rss"] for record in fork.records()}
+    assert sizes[10000] - sizes[2000] < 3 * 2**20
