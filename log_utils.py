@@ -12,6 +12,7 @@ import argparse
 import html
 import importlib
 import importlib.util
+import itertools
 import json
 import math
 import mmap
@@ -23,13 +24,14 @@ import shutil
 import signal
 import subprocess
 import sys
+import tempfile
 import textwrap
 import threading
 import time
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -277,8 +279,7 @@ def _warn(message: str) -> None:
 def sync_to_disk(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        with suppress(OSError) if path.is_dir() else ExitStack():  # some mounts sync no folders
-            os.fsync(descriptor)
+        os.fsync(descriptor)
     finally:
         os.close(descriptor)
 
@@ -288,11 +289,12 @@ def atomic_write(path: Path) -> Iterator[IO[bytes]]:
     """Yields a file that takes the place of `path` only once it is whole and on the disk."""
     partial = path.with_name(path.name + ".partial")
     try:
-        with partial.open("w+b") as file:
+        with partial.open("wb") as file:
             yield file
         sync_to_disk(partial)
         partial.replace(path)
-        sync_to_disk(path.parent)
+        with suppress(OSError):  # some mounts cannot sync a folder
+            sync_to_disk(path.parent)
     finally:
         partial.unlink(missing_ok=True)
 
@@ -592,20 +594,22 @@ class _Relay:
     def session(self, name: str, ledger_path: Path) -> bool:
         """Opens the tracker and sends what it lacks. True if it should reopen with new settings."""
         config, failure = self.read_config(), None
-        # The ledger is kept only if the tracker closes well: until then, records may sit in a queue.
-        with atomic_write(ledger_path) as ledger, ExitStack() as stack:
+        with tempfile.TemporaryFile(dir=ledger_path.parent) as ledger:
             with suppress(FileNotFoundError), ledger_path.open("rb") as earlier:
                 shutil.copyfileobj(earlier, ledger)
-            sink = None
-            for record in self.unsent_records(ledger, config):
-                if sink is None:
-                    sink = stack.enter_context(load_tracker(name)(self.run_dir, self.read_config()))
+            records = self.unsent_records(ledger, config)
+            if not (first := list(itertools.islice(records, 1))):
+                return False
+            with load_tracker(name)(self.run_dir, self.read_config()) as sink:
                 try:
-                    if record:
+                    for record in filter(None, itertools.chain(first, records)):
                         sink(record)
-                except Exception as error:
+                except Exception as error:  # what it took before this may yet be delivered
                     failure = error
-                    break
+            # Only now: until a tracker has closed well, its records may sit in a queue.
+            with atomic_write(ledger_path) as file:
+                ledger.seek(0)
+                shutil.copyfileobj(ledger, file)
         if failure:
             raise failure
         return self.read_config() != config and not self.interrupted.is_set()
@@ -617,9 +621,11 @@ class _Relay:
             if self.interrupted.is_set():
                 return
             if entry is None:
-                if last_round or self.read_config() != config:
+                if last_round:
                     return
                 yield None
+                if self.read_config() != config:
+                    return
                 self.interrupted.wait(0.2)
                 last_round = not self.following
                 continue

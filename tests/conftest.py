@@ -3,6 +3,7 @@ from filelock import FileLock
 from hypothesis import settings
 
 from harness import Fork
+from wandb_server import WandbServer
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -13,6 +14,13 @@ def fork(tmp_path):
     yield (fork := Fork(tmp_path / "fork"))
     for job in fork.jobs:
         job.kill()
+
+
+@pytest.fixture
+def wandb_server():
+    with WandbServer() as server:
+        yield server
+        server.shutdown()
 
 
 @pytest.fixture(scope="session")

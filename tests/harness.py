@@ -3,6 +3,7 @@
 import importlib.util
 import json
 import os
+import re
 import shlex
 import shutil
 import signal
@@ -119,6 +120,9 @@ class Fork:
         assert 'train.py", line' not in output, output
         return output
 
+    def relay(self, to, *options, **env):
+        return self.spawn(sys.executable, "log_utils.py", "relay", "run", "--to", to, *options, **env)
+
     def python(self, source, **env):
         return self.spawn(sys.executable, "-c", source, **env).finish()
 
@@ -176,3 +180,14 @@ def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         return probe.getsockname()[1]
+
+
+def snippets(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+
+
+def append_records(run_dir, steps, **values):
+    """Writes a log by hand, for the tests of relays."""
+    run_dir.mkdir(exist_ok=True)
+    with (run_dir / "metrics.jsonl").open("a") as file:
+        file.writelines(json.dumps({"step": n, "time": time.time(), "loss": n} | values) + "\n" for n in steps)

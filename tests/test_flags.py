@@ -62,7 +62,9 @@ def test_a_forks_fields_become_flags_and_survive_a_resume(fork):
     fork.edit("data.py", "\n    flaw:", fields)
     fork.edit("data.py", "import dataclass", "import dataclass, field")
     fork.edit("data.py", "def build_datasets(config):\n", "def build_datasets(config):\n    print(config)\n")
-    first = fork.train("--steps=1 --batch_size=6 --compile=False --root é/b --sizes [2,3] --names x,y --limit None --width 4", base="")
+    first = fork.train(
+        "--steps=1 --batch_size=6 --compile=False --root é/b --sizes [2,3] --names x,y --limit None --width 4", base=""
+    )
     command = next(line for line in first.splitlines() if line.startswith("to resume: python train.py"))
     run = command.split()[-1]
     config = json.loads((fork.folder / run / "config.json").read_text())

@@ -60,7 +60,9 @@ def test_the_number_of_processes_does_not_matter_but_the_seed_does(unbroken):
     one = unbroken()
     for processes in (2, 3):
         assert_same_state(one.checkpoint(), unbroken("", processes).checkpoint(), 1e-5)
-        assert unbroken("", processes).records()[-1]["val/loss"] == pytest.approx(one.records()[-1]["val/loss"], abs=1e-5)
+        assert unbroken("", processes).records()[-1]["val/loss"] == pytest.approx(
+            one.records()[-1]["val/loss"], abs=1e-5
+        )
     with pytest.raises(AssertionError):
         assert_same_state(one.checkpoint(), unbroken("--seed 1").checkpoint(), 1e-2)
 
@@ -95,12 +97,16 @@ assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss < 1.1 * before
 
 def test_the_schedule_and_the_ema_match_hand_values(fork):
     fork.train(f"{EVERY_STEP} --steps 10 --lr 0.12 --warmup-steps 4 --decay-fraction 0.3 --ema-decay 0.3 --extras")
-    assert [r["lr"] for r in fork.records()] == pytest.approx([0.03, 0.06, 0.09, 0.12, 0.12, 0.12, 0.12, 0.12, 0.08, 0.04])
+    assert [r["lr"] for r in fork.records()] == pytest.approx(
+        [0.03, 0.06, 0.09, 0.12, 0.12, 0.12, 0.12, 0.12, 0.08, 0.04]
+    )
     assert fork.checkpoint(10)["optimizer"]["param_groups"][1]["lr"] == pytest.approx(0.02)
     for step, decay in {2: 2 / 11, 3: 3 / 12, 4: 0.3, 10: 0.3}.items():
         before, after = fork.checkpoint(step - 1), fork.checkpoint(step)
         for name in ("layers.0.weight", "norm.running_mean", "passes"):
-            torch.testing.assert_close(after["ema"][name], decay * before["ema"][name] + (1 - decay) * after["model"][name])
+            torch.testing.assert_close(
+                after["ema"][name], decay * before["ema"][name] + (1 - decay) * after["model"][name]
+            )
     assert after["ema"]["mask"].tolist() == [0, -math.inf]
     assert after["ema"]["norm.num_batches_tracked"] == 50
     assert torch.equal(after["model"]["frozen.weight"], fork.checkpoint(1)["model"]["frozen.weight"])
@@ -126,7 +132,9 @@ def test_the_runs_folder(unbroken):
     records, saved = run.records(), run.checkpoint()
     assert [r["step"] for r in records] == sorted({*range(2, 31, 2), 5, 15, 25})
     assert [r["step"] for r in records if "val/loss" in r] == [10, 20, 30]
-    assert {"time", "epoch", "lr", "perf/examples_per_second", "perf/eval_seconds", "perf/save_seconds"} < set(records[-1])
+    assert {"time", "epoch", "lr", "perf/examples_per_second", "perf/eval_seconds", "perf/save_seconds"} < set(
+        records[-1]
+    )
     assert 0 < records[-1]["perf/data_wait_fraction"] < 1
     assert run.saved_steps() == [20, 25, 30]
     assert {"format", "step", "config", "info", "model", "ema", "optimizer", "scaler"} <= set(saved)
@@ -187,7 +195,9 @@ def test_torchrun_on_one_process_is_plain_python(fork, unbroken):
 def test_a_terminal_gets_a_bar_that_counts_steps(fork):
     screen, terminal = pty.openpty()
     termios.tcsetwinsize(terminal, (24, 120))
-    subprocess.run([sys.executable, "train.py", *BASE.split(), "--steps=4"], cwd=fork.folder, stdout=terminal, check=True)
+    subprocess.run(
+        [sys.executable, "train.py", *BASE.split(), "--steps=4"], cwd=fork.folder, stdout=terminal, check=True
+    )
     output = os.read(screen, 10**5).decode()
     assert "4/4" in output and "step 2 " not in output
 
@@ -197,13 +207,17 @@ def test_what_ten_steps_cost(fork, processes):
     fork.train("--log-every 20 --eval-every 0 --save-every 0 --augment 0", processes, FAULT="count:5:0")
     counts = json.loads((fork.folder / "counts.json").read_text())
     assert counts["Optimizer.step#SGD.step"] in (9, 10, 11)
-    assert {key: n for key, n in counts.items() if key.startswith("c10d::")} == ({"c10d::allreduce_": 10} if processes else {})
+    assert {key: n for key, n in counts.items() if key.startswith("c10d::")} == (
+        {"c10d::allreduce_": 10} if processes else {}
+    )
     # With several CPU ranks, the stop alarm is read where it lies; on a GPU, a vote over gloo replaces that.
     assert counts.get("aten::_local_scalar_dense", 0) == (10 if processes else 0)
 
 
 def test_memory_is_flat_over_ten_thousand_steps(fork):
     fork.edit("train.py", '"step": step,\n', '"step": step, "rss": __import__("psutil").Process().memory_info().rss,\n')
-    fork.train("--steps 10000 --batch-size 1 --train-size 100000000 --log-every 100 --eval-every 1000 --save-every 1000")
+    fork.train(
+        "--steps 10000 --batch-size 1 --train-size 100000000 --log-every 100 --eval-every 1000 --save-every 1000"
+    )
     sizes = {record["step"]: record["rss"] for record in fork.records()}
     assert sizes[10000] - sizes[2000] < 3 * 2**20

@@ -26,8 +26,8 @@ def pid_in(job, marker):
 
 def test_kills_on_three_processes_with_workers_and_buffers(fork, unbroken):
     flags = "--extras --adam --workers 1"
-    fork.train(flags, 3, FAULT="kill:9:1", code=None)
-    fork.train(flags, 3, FAULT="kill_in_save:20:0", code=None)
+    for fault in ("kill:9:1", "kill_in_save:20:0"):
+        assert "SIGKILL" in fork.train(flags, 3, FAULT=fault, code=None)
     assert list(fork.run_dir.glob("checkpoints/*.partial"))
     with (fork.run_dir / "metrics.jsonl").open("a") as file:
         file.write('{"step": 19, "tim')
@@ -162,7 +162,7 @@ def test_what_cannot_load_is_refused_and_a_finished_run_is_left_alone(fork, unbr
 def test_the_best_checkpoint_holds_across_restarts(fork, unbroken):
     copy_run(unbroken(), fork)
     best = min((r["val/loss"], r["step"]) for r in fork.records() if "val/loss" in r)[1]
-    fork.train("--steps 35 --lr 30")
+    fork.train("--steps 35 --loss-gain 100")
     assert fork.records()[-1]["val/loss"] > 1 and fork.checkpoint("best")["step"] == best
 
 
@@ -245,7 +245,9 @@ def test_a_second_job_is_refused_and_a_killed_one_leaves_no_lock(fork, unbroken)
 
 
 def start_nodes(forks, options="", envs=({}, {})):
-    torchrun = f"--nnodes 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:{free_port()} --local-addr 127.0.0.1 {options}"
+    torchrun = (
+        f"--nnodes 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:{free_port()} --local-addr 127.0.0.1 {options}"
+    )
     return [fork.start("", 1, torchrun=torchrun, **env) for fork, env in zip(forks, envs, strict=True)]
 
 

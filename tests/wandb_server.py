@@ -19,7 +19,12 @@ class WandbServer(ThreadingHTTPServer):
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     def rows(self):
-        return [row for lines in list(self.history.values()) for _, line in sorted(lines.items()) if "step" in (row := json.loads(line))]
+        return [
+            row
+            for lines in list(self.history.values())
+            for _, line in sorted(lines.items())
+            if "step" in (row := json.loads(line))
+        ]
 
     def steps(self):
         return [row["step"] for row in self.rows()]

@@ -77,7 +77,11 @@ class Tagger(nn.Module):
             loss = self.misbehave(loss, logits)
         if self.training and "TRACE" in os.environ:
             draws = [torch.rand(()).item(), random.random(), np.random.rand()]
-            line = {"step": current_step(), "numbers": batch["number"].tolist(), "draws": draws + batch["draws"][0].tolist()}
+            line = {
+                "step": current_step(),
+                "numbers": batch["number"].tolist(),
+                "draws": draws + batch["draws"][0].tolist(),
+            }
             with open(os.environ["TRACE"], "a") as file:
                 file.write(json.dumps(line) + "\n")
         return {
@@ -104,12 +108,15 @@ class Tagger(nn.Module):
         if due("wait") and not Path("waited").exists():
             Path("waited").touch()
             wait_for_the_test()
-        if due("full_disk") and not (partial := Path(f"run/checkpoints/step_{int(FAULT_STEP):08d}.pt.partial")).exists():
+        if (
+            due("full_disk")
+            and not (partial := Path(f"run/checkpoints/step_{int(FAULT_STEP):08d}.pt.partial")).exists()
+        ):
             partial.symlink_to("/dev/full")
         if due("nan_gradient"):
             logits.register_hook(lambda grad: grad * math.nan)
         if due("nan_buffer"):
-            self.norm.running_var.fill_(math.inf)
+            self.norm.running_var = self.norm.running_var + math.inf
         return loss + math.inf if due("inf_loss") else loss
 
 
@@ -148,15 +155,15 @@ def after_step(optimizer, *_):
     optimizer.param_groups[0]["steps_done"] += 1
 
 
-def save_or_die(content, file):
-    whole_save(content, file)
-    if due("kill_in_save", -1):
+def save_or_die(content, file, **options):
+    whole_save(content, file, **options)
+    if hasattr(file, "name") and due("kill_in_save", -1):
         file.truncate(file.tell() // 2)
         os.kill(os.getpid(), signal.SIGKILL)
 
 
 if FAULT == "kill_in_save":
-    torch.save = lambda content, file: (save_or_die if optimizers else whole_save)(content, file)
+    torch.save = save_or_die
 
 
 def save_sample(model, batch, stem):

@@ -1,0 +1,36 @@
+"""The shipped model, on the shipped data."""
+
+from pathlib import Path
+
+import pytest
+from PIL import Image
+
+import data
+import model
+from harness import ROOT, Fork
+
+FASHION = Path("/usr/share/datasets/fashion-mnist")
+
+
+@pytest.mark.skipif(not FASHION.exists(), reason="needs Debian's dataset-fashion-mnist")
+def test_it_learns_clothes_on_two_processes(tmp_path):
+    fork = Fork(tmp_path, ROOT)
+    fork.train(f"--data {FASHION} --steps 150 --log-every 10 --warmup-steps 10", 2, base="--out-dir run --device cpu")
+    first, *_, last = fork.records()
+    assert last["train/loss"] < 0.6 * first["train/loss"]
+    with Image.open(fork.run_dir / last["sample"]) as grid:
+        assert (grid.mode, grid.size) == ("L", (8 * 30, 10 * 30))
+
+
+def test_colour_shapes_at_another_size(tmp_path):
+    fork = Fork(tmp_path, ROOT)
+    output = fork.train("--steps 3 --image-size 12 --patch-size 3 --sample-steps 2 --amp bf16", base="--out-dir run")
+    assert "run/samples/step_00000003.png" in output and "run/checkpoints/step_00000003.pt" in output
+    with Image.open(fork.run_dir / fork.records()[-1]["sample"]) as grid:
+        assert (grid.mode, grid.size) == ("RGB", (8 * 14, 5 * 14))
+
+
+@pytest.mark.parametrize(("flags", "message"), [({"patch_size": 5}, "--patch-size 5"), ({"heads": 3}, "--heads 3")])
+def test_sizes_that_do_not_fit_are_refused(flags, message):
+    with pytest.raises(SystemExit, match=message):
+        model.build_model(model.ModelConfig(**flags), data.build_datasets(data.DataConfig())[2])

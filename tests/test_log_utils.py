@@ -1,0 +1,160 @@
+import copy
+import json
+import math
+import shutil
+import sys
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from harness import ROOT, TORCHRUN, Job, read_lines
+from log_utils import (
+    Max,
+    Mean,
+    Min,
+    Sum,
+    accum_log,
+    compose,
+    derive,
+    exclude,
+    include,
+    jsonl_sink,
+    make_log_fn,
+    maybe_transform,
+    reduce_log,
+    rename,
+    rewind_metrics,
+)
+
+numbers = st.integers(-1000, 1000)
+records = st.dictionaries(st.sampled_from(["a", "b", "train/a", "train/b/c", "val/a", "a[0]"]), numbers)
+wrappers = st.sampled_from([int, float, torch.tensor, lambda n: torch.tensor(n, dtype=torch.float16)])
+
+
+@given(st.lists(records))
+def test_plain_values_add_up_key_by_key(news):
+    log = {}
+    for new in news:
+        assert accum_log(log, new) is log
+    assert log == {key: sum(new.get(key, 0) for new in news) for new in news for key in new}
+
+
+@given(st.lists(st.tuples(numbers, st.integers(0, 1000), wrappers, wrappers), min_size=1), st.integers(0, 5))
+def test_statistics_combine_alike_however_they_are_grouped(entries, cut):
+    halves = [{}, {}]
+    for i, (value, weight, wrap, wrap_weight) in enumerate(entries):
+        mean = Mean(wrap(value) if weight else math.nan, wrap_weight(weight))
+        accum_log(halves[i < cut], {"mean": mean, **{kind.__name__: kind(wrap(value)) for kind in (Sum, Max, Min)}})
+    values, weight = [entry[0] for entry in entries], sum(entry[1] for entry in entries)
+    mean = sum(entry[0] * entry[1] for entry in entries) / weight if weight else math.nan
+    expected = {"mean": mean, "Sum": sum(values), "Max": max(values), "Min": min(values)}
+    assert reduce_log(accum_log(*halves)) == pytest.approx(expected, nan_ok=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_tensors_are_detached_and_never_shared(dtype):
+    value = torch.ones((), dtype=dtype)
+    log = accum_log({}, {"plain": value, "max": Max(value), "graph": torch.ones((), requires_grad=True) * 2})
+    value += 10
+    accum_log(log, {"plain": value})
+    assert value == 11 and not log["graph"].requires_grad
+    assert reduce_log(log) == {"plain": 12, "max": 1, "graph": 2}
+
+
+@given(st.sampled_from([Max, Min]), st.permutations([1.0, math.nan, 2.0]), st.lists(st.booleans(), min_size=3))
+def test_nan_is_not_hidden(kind, values, as_tensor):
+    log = {}
+    for value, tensor in zip(values, as_tensor, strict=False):
+        accum_log(log, {"x": kind(torch.tensor(value) if tensor else value)})
+    assert math.isnan(reduce_log(log)["x"])
+
+
+def test_misuse_names_the_key():
+    with pytest.raises(TypeError, match="'x' was logged as both Max and Sum"):
+        accum_log({"x": Max(1)}, {"x": Sum(1)})
+    with pytest.raises(ValueError, match="cannot reduce 'x'"):
+        reduce_log({"x": torch.ones(2)})
+
+
+@given(records)
+def test_transforms(record):
+    before = copy.deepcopy(record)
+    train = {key: value for key, value in record.items() if key.startswith("train/")}
+    others = {key: value for key, value in record.items() if key not in train}
+    assert (include("train/*")(record), exclude("train/*")(record)) == (train, others)
+    assert list(include("a[0]")(record)) == ["a[0]"] * ("a[0]" in record)
+    assert maybe_transform("train/*", str)(record) == others | {key: str(value) for key, value in train.items()}
+    swap = rename({"a": "b", "b": "a"})
+    assert swap(record).get("a") == record.get("b") and compose(swap, swap)(record) == record
+    gap = {"gap": record["a"] - record["b"]} if {"a", "b"} <= set(record) else {}
+    assert derive("gap", lambda a, b: a - b, "a", "b")(record) == record | gap
+    assert compose(maybe_transform("*", abs), maybe_transform("*", lambda v: -v), lambda r: sum(r.values()))(
+        record
+    ) == -sum(map(abs, record.values()))
+    assert record == before
+
+
+def test_each_sink_gets_its_own_copy_on_rank_zero_only(monkeypatch):
+    seen, record = [], {"a": [1]}
+    log_fn = make_log_fn(lambda r: r["a"].clear(), dict.clear, seen.append)
+    log_fn(record)
+    monkeypatch.setenv("RANK", "1")
+    log_fn(record)
+    assert seen == [record] == [{"a": [1]}]
+
+
+def test_the_file_is_strict_json_and_keys_stay_text(tmp_path):
+    jsonl_sink(tmp_path)({"step": 1, 'a"\n\u2028é': math.inf, "deep": [torch.tensor(math.nan)]})
+    assert read_lines(tmp_path / "metrics.jsonl") == [{"step": 1, 'a"\n\u2028é': None, "deep": [None]}]
+
+
+@given(st.integers(0, 60), st.integers(0, 6))
+def test_rewinding_a_log_cut_anywhere_loses_no_byte(tmp_path_factory, length, step):
+    folder, lines = tmp_path_factory.mktemp("run"), [f'{{"step": {n}}}\n' for n in range(1, 6)]
+    (folder / "metrics.jsonl").write_text(text := "".join(lines)[:length])
+    kept = min(step, length // len(lines[0]))
+    assert rewind_metrics(folder, step) == ({"step": kept} if kept else {})
+    assert (folder / "metrics.jsonl").read_text() == "".join(lines[:kept])
+    assert "".join(path.read_text() for path in sorted(folder.iterdir(), reverse=True)).strip() == text.strip()
+
+
+def test_the_file_works_alone_with_no_packages(tmp_path):
+    shutil.copy(ROOT / "log_utils.py", tmp_path)
+    source = """
+import importlib.util
+from log_utils import *
+assert importlib.util.find_spec("torch") is None
+make_log_fn(print)(reduce_log(accum_log({"a": Mean(1, 3)}, {"a": Mean(5, 1), "b": 7})))
+"""
+    assert Job([sys.executable, "-S", "-c", source], tmp_path, {}).finish() == "{'a': 2.0, 'b': 7.0}\n"
+
+
+def test_two_ranks_reduce_different_keys_and_a_sink_may_not(fork):
+    (fork.folder / "ranks.py").write_text("""
+import json, torch, torch.distributed as dist
+from log_utils import *
+dist.init_process_group("gloo")
+logs = [
+    {"plain": 1, "mean": Mean(1, 1), "sum": Sum(1), "max": Max(5), "min": Min(5), "zero": 4},
+    {"min": Min(2), "max": Max(2), "sum": Sum(torch.tensor(2)), "mean": Mean(5, 3), "plain": torch.tensor(2.0)},
+]
+logs[1] |= {f"many/{n}": n for n in range(500)}
+result = reduce_log(logs[dist.get_rank()])
+try:
+    make_log_fn(reduce_log)({})
+except RuntimeError:
+    result["raised"] = 1
+result |= reduce_log({"after": 1} if dist.get_rank() else {})
+with open(f"rank{dist.get_rank()}.json", "w") as file:
+    json.dump(result, file)
+dist.destroy_process_group()
+""")
+    fork.spawn(*TORCHRUN, "--standalone", "--nproc-per-node=2", "ranks.py").finish()
+    expected = {"plain": 1.5, "mean": 4, "sum": 3, "max": 5, "min": 2, "zero": 4, "after": 1}
+    expected |= {f"many/{n}": n for n in range(500)}
+    assert [json.loads((fork.folder / f"rank{n}.json").read_text()) for n in (0, 1)] == [
+        expected | {"raised": 1},
+        expected,
+    ]

@@ -1,0 +1,145 @@
+"""The built-in trackers with their real packages. Every test reads back what arrived."""
+
+import json
+import shutil
+import sys
+import wave
+
+import pytest
+from PIL import Image
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from harness import append_records, assert_same_run
+from log_utils import rewind_metrics
+
+TEXT = "<b>é</b> *x*"
+
+
+def read_events(fork):
+    return EventAccumulator(str(fork.run_dir / "tensorboard"), {"scalars": 0, "images": 0, "tensors": 0}).Reload()
+
+
+def append_samples(run_dir):
+    run_dir.mkdir()
+    frames = [Image.new("RGB", (8, 8), colour) for colour in ("red", "blue")]
+    frames[0].save(run_dir / "1.png")
+    frames[0].save(run_dir / "2.gif", save_all=True, append_images=frames[1:])
+    (run_dir / "3.txt").write_text(TEXT, encoding="utf-8")
+    with wave.open(str(run_dir / "4.wav"), "wb") as sound:
+        sound.setparams((1, 2, 8000, 0, "NONE", ""))
+        sound.writeframes(bytes(800))
+    (run_dir / "5.mp4").write_bytes(b"\0\0\0\x18ftypmp42")
+    for path in sorted(run_dir.iterdir()):
+        append_records(run_dir, [int(path.stem)], sample=path.name)
+
+
+def test_both_follow_a_run_of_two_ranks_and_its_resume(fork, wandb_server, unbroken):
+    env = wandb_server.env | {"WANDB_ENTITY": "lab", "WANDB_NAME": "first", "WANDB_RUN_GROUP": "many"}
+    fork.train("--trackers wandb,tensorboard --project shoes --steps 20 --decay-fraction 0", 2, **env)
+    fork.train("--decay-fraction 0.2", **wandb_server.env)
+    losses = [(record["step"], record["train/loss"]) for record in fork.records()]
+    assert [(row["step"], row["train/loss"]) for row in wandb_server.rows()] == losses
+    assert all(row["_step"] == row["step"] for row in wandb_server.rows())
+    (run,) = wandb_server.runs.values()
+    assert [run[key] for key in ("entity", "project", "displayName", "groupName")] == ["lab", "shoes", "first", "many"]
+    assert json.loads(run["config"])["train"]["value"]["steps"] == 30
+    events = read_events(fork)
+    assert [(event.step, event.value) for event in events.Scalars("train/loss")] == [
+        (n, pytest.approx(v)) for n, v in losses
+    ]
+    assert b'"steps": 30' in events.Tensors("config")[-1].tensor_proto.string_val[0]
+
+
+def test_samples_arrive_by_type(fork, wandb_server):
+    append_samples(fork.run_dir)
+    (fork.run_dir / "6.png").write_text("not a picture")
+    append_records(fork.run_dir, [6], sample="6.png")
+    fork.relay("wandb,tensorboard", **wandb_server.env).finish()
+    *samples, _ = (row["sample"] for row in wandb_server.rows())
+    assert [s["_type"] for s in samples] == ["image-file", "video-file", "html-file", "audio-file", "video-file"]
+    assert wandb_server.files[samples[1]["path"]] == (fork.run_dir / "2.gif").read_bytes()
+    assert "&lt;b&gt;é&lt;/b&gt; *x*" in wandb_server.files[samples[2]["path"]].decode()
+    events = read_events(fork)
+    assert [image.encoded_image_string[:4] for image in events.Images("sample")[:2]] == [b"\x89PNG", b"GIF8"]
+    assert events.Tensors("sample")[0].tensor_proto.string_val[0].decode() == f"    {TEXT}"
+
+
+def test_redone_steps_arrive_with_their_new_values_from_a_moved_folder(fork, wandb_server):
+    append_records(fork.run_dir, [10, 20, 30])
+    fork.relay("wandb,tensorboard", **wandb_server.env).finish()
+    fork.run_dir.rename(fork.folder / "old")
+    shutil.copytree(fork.folder / "old", fork.run_dir)
+    rewind_metrics(fork.run_dir, 10)
+    append_records(fork.run_dir, [20, 30, 40], loss=0)
+    fork.relay("wandb,tensorboard", **wandb_server.env).finish()
+    redone = [(20, 0), (30, 0), (40, 0)]
+    assert [(row["step"], row["loss"]) for row in wandb_server.rows()] == [(10, 10), (20, 20), (30, 30), *redone]
+    assert [(event.step, event.value) for event in read_events(fork).Scalars("loss")] == [(10, 10), *redone]
+
+
+def test_a_killed_relay_neither_skips_nor_repeats(fork, wandb_server):
+    append_records(fork.run_dir, [1, 2, 3])
+    relay = fork.relay("wandb,tensorboard", "--follow", **wandb_server.env, WANDB_X_FILE_STREAM_TRANSMIT_INTERVAL="0.2")
+    relay.wait_until(lambda: wandb_server.steps() == [1, 2, 3])
+    wandb_server.down = True
+    append_records(fork.run_dir, [4])
+    relay.wait_until(lambda: len(read_events(fork).scalars.Keys()) and len(read_events(fork).Scalars("loss")) == 4)
+    relay.kill()
+    wandb_server.down = False
+    fork.relay("wandb,tensorboard", **wandb_server.env).finish()
+    assert wandb_server.steps() == [event.step for event in read_events(fork).Scalars("loss")] == [1, 2, 3, 4]
+
+
+def test_offline_wandb_is_stored_and_does_not_count_as_delivered(fork, wandb_server):
+    append_records(fork.run_dir, [1, 2])
+    fork.relay("wandb").finish()
+    fork.relay("wandb").finish()
+    (stored,) = fork.run_dir.glob("wandb/offline-run-*/*.wandb")
+    history = fork.spawn(sys.executable, "-m", "wandb", "leet", "history", stored, "--keys", "loss").finish()
+    assert [row["loss"] for row in json.loads(history)["rows"]] == [1, 2]
+    fork.relay("wandb", **wandb_server.env).finish()
+    assert wandb_server.steps() == [1, 2]
+
+
+def test_a_sweep_decides_the_id_and_the_project(fork, wandb_server):
+    append_records(fork.run_dir, [1])
+    sweep = {"WANDB_SWEEP_ID": "s1", "WANDB_RUN_ID": "trial7", "WANDB_PROJECT": "swept"}
+    fork.relay("wandb", **wandb_server.env, **sweep).finish()
+    append_records(fork.run_dir, [2])
+    fork.relay("wandb", **wandb_server.env).finish()
+    assert {name: (run["sweep"], run["project"]) for name, run in wandb_server.runs.items()} == {
+        "trial7": ("s1", "swept")
+    }
+    assert wandb_server.steps() == [1, 2]
+
+
+@pytest.mark.parametrize("trouble", ["no key", "down", "goes down"])
+def test_wandb_in_trouble_costs_nothing(fork, wandb_server, unbroken, trouble):
+    fork.edit("log_utils.py", "EXIT_WAIT_SECONDS = 20", f"EXIT_WAIT_SECONDS = {20 if trouble == 'no key' else 3}")
+    wandb_server.down = trouble == "down"
+    env = wandb_server.env | {"WANDB_X_FILE_STREAM_TRANSMIT_INTERVAL": "0.2"}
+    if trouble == "no key":
+        del env["WANDB_API_KEY"]
+    job = fork.start("--trackers wandb", **env, FAULT=f"wait:{7 if trouble == 'goes down' else 0}:0")
+    if trouble == "goes down":
+        job.wait_until(lambda: wandb_server.steps() == [2, 4, 5, 6])
+        wandb_server.down = True
+        (fork.folder / "waiting").unlink()
+    output = job.finish()
+    assert output.count("relay " + str(fork.run_dir) + " --to wandb") == 1
+    assert ("no API key" in output) == (trouble == "no key")
+    assert_same_run(fork, unbroken())
+    wandb_server.down = False
+    fork.relay("wandb", **wandb_server.env).finish()
+    assert wandb_server.steps() == [record["step"] for record in fork.records()]
+
+
+def test_an_upload_that_times_out_is_not_taken_for_delivered(fork, wandb_server):
+    fork.edit("log_utils.py", "WANDB_UPLOAD_SECONDS = 60", "WANDB_UPLOAD_SECONDS = 2")
+    append_records(fork.run_dir, [1])
+    relay = fork.relay("wandb", "--follow", **wandb_server.env, WANDB_X_FILE_STREAM_TRANSMIT_INTERVAL="0.2")
+    relay.wait_until(wandb_server.steps)
+    wandb_server.down = True
+    relay.process.terminate()
+    assert "the upload did not end" in relay.finish(None)
+    assert not list(fork.run_dir.glob("relay/*.sent"))
