@@ -213,6 +213,10 @@ def canonical(name: str) -> str:
     return unicodedata.normalize("NFC", name)  # macOS and Linux spell accents differently
 
 
+def name_hash(name: str) -> bytes:
+    return hashlib.sha256(os.fsencode(canonical(name))).digest()
+
+
 def class_of(name: str) -> str:
     return canonical(name.partition("/")[0]) if "/" in name else "."
 
@@ -239,9 +243,9 @@ def read_image_folder(folder: Path, val_fraction: float) -> Splits:
     val_names = [name for name in ("val", "valid", "validation") if name in subfolders and "train" in subfolders]
     if val_names:
         val_files = dict(find_images(val_folder := subfolders[val_names[0]]))
-        train, val = list(files), list(val_files)
+        train, val = list(files), sorted(val_files, key=name_hash)  # so that the first few are of many classes
     else:  # by a hash of the name, so that adding files leaves most of the others on their side
-        by_hash = sorted(files, key=lambda name: hashlib.sha256(os.fsencode(canonical(name))).digest())
+        by_hash = sorted(files, key=name_hash)
         val_files, held_out = {}, int(len(files) * val_fraction)
         train, val = by_hash[held_out:], by_hash[:held_out]
     classes = sorted({class_of(name) for name in files})

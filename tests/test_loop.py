@@ -164,7 +164,10 @@ def test_compile_trains_alike_and_settles(fork, unbroken):
 
 
 def test_tiny_training_set_and_no_validation(fork):
-    output = fork.train("--train-size 3 --val-size 0 --steps 4 --keep 1 --keep-every 3 --save-every 1", 2)
+    output = fork.train(
+        "--train-size 3 --val-size 0 --steps 4 --keep 1 --keep-every 3 --save-every 1", 2, FAULT="list_threads:0:0"
+    )
+    assert "threads:" in output and "gloo" not in output  # one that outlives Python can abort the exit
     assert output.count("validation is skipped") == 1
     assert fork.records()[-1]["epoch"] == 32 and "val/loss" not in fork.records()[-1]
     assert json.loads((fork.run_dir / fork.records()[-1]["sample"]).read_text())["numbers"] == [0, 1, 2]

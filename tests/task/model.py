@@ -1,5 +1,6 @@
 """The loop tests' model. FAULT=kind:step:rank makes something happen in that step, and TRACE records each pass."""
 
+import atexit
 import json
 import math
 import os
@@ -140,6 +141,8 @@ def build_optimizer(model, config, lr, weight_decay):
 
 profiler = torch.profiler.profile() if FAULT == "count" else None
 whole_save = torch.save
+if FAULT == "list_threads":
+    atexit.register(lambda: print("threads:", *(path.read_text() for path in Path("/proc/self/task").glob("*/comm"))))
 
 
 def after_step(optimizer, *_):
