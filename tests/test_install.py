@@ -32,7 +32,8 @@ def test_an_install_works_outside_the_checkout(fork, tmp_path, source):
     assert "Requires-Dist: torch" in next(tmp_path.glob("site/*.dist-info/METADATA")).read_text()
 
     env = {"PYTHONPATH": str(tmp_path / "site")}
-    Job([*launcher, "-m", "train", *BASE.split(), "--trackers", "tensorboard"], tmp_path, env).finish()
+    output = Job([*launcher, "-m", "train", *BASE.split(), "--trackers", "tensorboard"], tmp_path, env).finish()
+    assert " -m train --out-dir run" in output
     assert read_lines(tmp_path / "run/metrics.jsonl")[-1]["step"] == 30 and list(tmp_path.glob("run/relay/*.sent"))
     assert (
         str(tmp_path / "site")

@@ -95,6 +95,18 @@ assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss < 1.1 * before
 """)
 
 
+def test_every_kind_of_nesting_moves_to_the_device(fork):
+    fork.python("""
+import collections, torch, train
+class Fields(dict): pass
+Pair, x = collections.namedtuple("Pair", "a b"), torch.ones(1)
+batch = collections.UserDict(deep=[Fields(pair=Pair((x,), "text"))])
+moved = train.move(batch, torch.device("meta"))
+assert moved["deep"][0]["pair"].a[0].is_meta and moved["deep"][0]["pair"].b == "text"
+assert type(moved["deep"][0]) is Fields and batch["deep"][0]["pair"].a[0] is x
+""")
+
+
 def test_the_schedule_and_the_ema_match_hand_values(fork):
     fork.train(f"{EVERY_STEP} --steps 10 --lr 0.12 --warmup-steps 4 --decay-fraction 0.3 --ema-decay 0.3 --extras")
     assert [r["lr"] for r in fork.records()] == pytest.approx(

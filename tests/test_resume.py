@@ -98,6 +98,17 @@ def test_a_signal_cuts_the_last_validation_short_and_the_rerun_does_it(fork, unb
     assert fork.records()[-1]["val/items"] == 3000 and fork.checkpoint("best")["step"] == 30
 
 
+def test_a_signal_cuts_a_sample_short_and_wandb_gets_the_redone_record(fork, wandb_server):
+    flags = "--save-every 0 --trackers wandb"
+    job = fork.start(flags, FAULT="wait_in_sample:20:0", **wandb_server.env)
+    os.kill(pid_in(job, fork.folder / "waiting"), signal.SIGTERM)
+    job.finish(128 + signal.SIGTERM)
+    assert fork.saved_steps() == [20]
+    fork.train(flags, **wandb_server.env)
+    for rows in (fork.records(), wandb_server.rows()):
+        assert [row["step"] for row in rows if "val/loss" in row and "sample" in row] == [10, 20, 30]
+
+
 def test_a_second_ctrl_c_stops_at_once(fork):
     job = fork.start(FAULT="wait:7:0")
     pid = pid_in(job, fork.folder / "waiting")
@@ -164,6 +175,11 @@ def test_the_best_checkpoint_holds_across_restarts(fork, unbroken):
     best = min((r["val/loss"], r["step"]) for r in fork.records() if "val/loss" in r)[1]
     fork.train("--steps 35 --loss-gain 100")
     assert fork.records()[-1]["val/loss"] > 1 and fork.checkpoint("best")["step"] == best
+
+    for path in fork.run_dir.glob("checkpoints/step_*"):
+        path.unlink()
+    fork.train("--steps 1 --width 3")  # a run that starts over does not inherit it
+    assert fork.checkpoint("best")["step"] == 1
 
 
 def test_max_restarts_comes_back_by_itself(fork, unbroken):

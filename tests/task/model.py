@@ -171,6 +171,8 @@ if FAULT == "kill_in_save":
 
 def save_sample(model, batch, stem):
     assert not model.training and not torch.is_grad_enabled() and RANK == 0
+    if due("wait_in_sample", -1):
+        wait_for_the_test()
     if due("raise_in_sample", -1):
         raise ZeroDivisionError("planted")
     facts = {"numbers": batch["number"].tolist(), "draw": torch.rand(()).item(), "bias": model.layers[0].bias.tolist()}
