@@ -41,7 +41,7 @@ class Job:
         self.process = subprocess.Popen(
             list(map(str, command)),
             cwd=folder,
-            env=inherited | QUIET | private | env,
+            env=inherited | QUIET | private | {"PYTHONPATH": str(TESTS / "quick_start")} | env,
             stdin=subprocess.DEVNULL,
             stdout=self.log,
             stderr=self.log,

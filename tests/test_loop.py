@@ -232,7 +232,8 @@ def test_what_ten_steps_cost(fork, processes):
 def test_memory_is_flat_over_ten_thousand_steps(fork):
     fork.edit("train.py", '"step": step,\n', '"step": step, "rss": __import__("psutil").Process().memory_info().rss,\n')
     fork.train(
-        "--steps 10000 --batch-size 1 --train-size 100000000 --log-every 100 --eval-every 1000 --save-every 1000"
+        "--steps 10000 --batch-size 1 --train-size 100000000 --log-every 100 --eval-every 1000 --save-every 1000",
+        PYTHONPATH="",
     )
     sizes = {record["step"]: record["rss"] for record in fork.records()}
     assert sizes[10000] - sizes[2000] < 3 * 2**20

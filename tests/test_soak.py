@@ -29,4 +29,4 @@ def test_a_hundred_kills_at_random_moments(fork, unbroken):
 
 @pytest.mark.parametrize("attempt", range(100))
 def test_an_unbroken_run_on_three_processes_exits_cleanly(fork, attempt):
-    assert "terminate called" not in fork.train("--steps 3", 3)
+    assert "terminate called" not in fork.train("--steps 3", 3, PYTHONPATH="")  # an exit as users have it
