@@ -429,13 +429,18 @@ def wandb_tracker(run_dir: Path, config: Record) -> Iterator[Sink]:
         run.log(record, step=row, commit=True)
         next_row = row + 1
 
+    client_log = Path(run.settings.log_internal)
     try:
         yield send
     finally:
         started = time.monotonic()
         run.finish()
-    if time.monotonic() - started >= WANDB_UPLOAD_SECONDS:  # finish() itself only warns
+    # finish() only warns of these two, and the ledger must not take them for a delivery.
+    if time.monotonic() - started >= WANDB_UPLOAD_SECONDS:
         raise TimeoutError(f"the upload did not end within {WANDB_UPLOAD_SECONDS} s")
+    with suppress(FileNotFoundError), client_log.open("rb") as lines:
+        if any(b"filestream: fatal error" in line for line in lines):
+            raise RuntimeError(f"the server refused the upload; see {client_log}")
 
 
 @contextmanager

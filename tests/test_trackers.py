@@ -143,3 +143,12 @@ def test_an_upload_that_times_out_is_not_taken_for_delivered(fork, wandb_server)
     relay.process.terminate()
     assert "the upload did not end" in relay.finish(None)
     assert not list(fork.run_dir.glob("relay/*.sent"))
+
+
+def test_an_upload_that_is_refused_is_not_taken_for_delivered(fork, wandb_server):
+    append_records(fork.run_dir, [1])
+    wandb_server.refusing = True
+    assert "the server refused the upload" in fork.relay("wandb", **wandb_server.env).finish(None)
+    wandb_server.refusing = False
+    fork.relay("wandb", **wandb_server.env).finish()
+    assert wandb_server.steps() == [1]

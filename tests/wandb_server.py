@@ -12,7 +12,7 @@ class WandbServer(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.env = {"WANDB_BASE_URL": self.url, "WANDB_API_KEY": "k" * 40, "WANDB_MODE": "online"}
-        self.down = False
+        self.down = self.refusing = False
         self.runs = defaultdict(dict)  # by id: what the client has said of the run
         self.history = defaultdict(dict)  # by id: lines by offset
         self.summaries, self.files = {}, {}
@@ -69,6 +69,9 @@ class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body, reply = self.rfile.read(int(self.headers.get("Content-Length", 0))), {}
         if self.server.down:
+            return
+        if self.server.refusing and self.path.endswith("/file_stream"):
+            self.send_error(403)
             return
         if self.command == "PUT":
             self.server.files[self.path.removeprefix("/upload/")] = body
