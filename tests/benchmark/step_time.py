@@ -20,7 +20,7 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 ROOT = HERE.parent.parent
-TASKS = {"mlp": (HERE / "mlp", 30), "default": (ROOT, 10)}  # folder, steps in a turn
+TASKS = {"mlp": (HERE / "mlp", 30), "default": (ROOT, 5)}  # folder, steps in a turn
 WARM_UP_ROUNDS = 2
 
 
@@ -73,8 +73,8 @@ def main():
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--processes", nargs="+", type=int, default=[1, 2])
     parser.add_argument("--peers", nargs="*", default=["accelerate", "lightning"])
-    parser.add_argument("--rounds", type=int, default=20, help="turns for each contender in a launch")
-    parser.add_argument("--launches", type=int, default=3, help="a process keeps its luck, so start each afresh")
+    parser.add_argument("--rounds", type=int, default=30, help="turns for each contender in a launch")
+    parser.add_argument("--launches", type=int, default=2, help="a process keeps its luck, so start each afresh")
     args = parser.parse_args()
     names = ["bare", "template", *args.peers]
     print("task     processes  contender   ms/step  over bare: median (quartiles)")
