@@ -29,8 +29,16 @@ QUIET = {
     "MLFLOW_DISABLE_TELEMETRY": "true",
     "HF_HUB_DISABLE_TELEMETRY": "1",
 }
-BASE = "--out-dir run --steps 30 --batch-size 24 --micro-batch-size 5 --lr 0.1 --warmup-steps 3 --log-every 2"
-BASE += " --eval-every 10 --save-every 5 --device cpu"
+ON_GPUS = {
+    "TEST_GPUS": str(torch.cuda.device_count()),
+    "NCCL_SOCKET_IFNAME": "lo",
+    "NCCL_IB_DISABLE": "1",
+    "NVIDIA_TF32_OVERRIDE": "0",  # the expected values are float32's
+}
+DEVICE = os.environ.get("TEST_DEVICE", "cpu")
+BARE = f"--out-dir run --device {DEVICE}"
+BASE = f"{BARE} --steps 30 --batch-size 24 --micro-batch-size 5 --lr 0.1 --warmup-steps 3 --log-every 2"
+BASE += " --eval-every 10 --save-every 5 --amp off"
 
 
 class Job:
@@ -41,7 +49,7 @@ class Job:
         self.process = subprocess.Popen(
             list(map(str, command)),
             cwd=folder,
-            env=inherited | QUIET | private | {"PYTHONPATH": str(TESTS / "quick_start")} | env,
+            env=inherited | QUIET | ON_GPUS | private | {"PYTHONPATH": str(TESTS / "startup")} | env,
             stdin=subprocess.DEVNULL,
             stdout=self.log,
             stderr=self.log,
@@ -136,7 +144,7 @@ class Fork:
 
     def checkpoint(self, step=30, run="run"):
         name = step if isinstance(step, str) else f"step_{step:08d}"
-        return torch.load(self.folder / run / "checkpoints" / f"{name}.pt", weights_only=True)
+        return torch.load(self.folder / run / "checkpoints" / f"{name}.pt", "cpu", weights_only=True)
 
     def saved_steps(self):
         return sorted(int(path.stem[5:]) for path in self.run_dir.glob("checkpoints/step_*.pt"))

@@ -6,8 +6,7 @@ import torch
 from harness import assert_same_run, assert_same_state
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-two_gpus = pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
-PROCESSES = [0, pytest.param(2, marks=two_gpus)]
+PROCESSES = [0, 2]
 
 
 @pytest.mark.parametrize("processes", PROCESSES)
@@ -21,8 +20,7 @@ def test_the_host_never_waits_between_records(fork, processes, amp):
 @pytest.mark.parametrize("processes", PROCESSES)
 def test_a_gpu_agrees_with_the_cpu(fork, unbroken, processes):
     fork.train("--device cuda --amp off --dropout 0", processes)
-    saved = torch.load(fork.run_dir / "checkpoints/step_00000030.pt", "cpu", weights_only=True)
-    assert_same_state(saved, unbroken("--dropout 0").checkpoint(), 1e-2)  # TF32 keeps 10 bits
+    assert_same_state(fork.checkpoint(), unbroken("--device cpu --dropout 0").checkpoint(), 1e-4)
 
 
 @pytest.mark.parametrize("processes", PROCESSES)

@@ -9,7 +9,7 @@ import signal
 import pytest
 import torch
 
-from harness import TESTS, Fork, assert_same_run, assert_same_state, free_port, read_lines, wait_until_gone
+from harness import BARE, TESTS, Fork, assert_same_run, assert_same_state, free_port, read_lines, wait_until_gone
 
 
 def copy_run(source, fork, up_to=30):
@@ -37,7 +37,7 @@ def test_kills_on_three_processes_with_workers_and_buffers(fork, unbroken):
     assert re.findall(r'"step": (\d+)', abandoned) == ["6", "8", "16", "18", "19"]
 
     # The validation was of rank 0's buffers, which are the ones saved.
-    output = fork.train("--eval-only", base="--out-dir run --device cpu")
+    output = fork.train("--eval-only", base=BARE)
     assert f"val/loss {fork.records()[-1]['val/loss']:.5g}" in output
 
 
@@ -133,20 +133,20 @@ def test_ranks_do_not_outlive_a_killed_launcher(fork):
 
 def test_more_processes_continue_the_same_run(fork, unbroken):
     copy_run(unbroken(), fork, up_to=20)
-    fork.train("", 3, base="--out-dir run --device cpu")
+    fork.train("", 3, base=BARE)
     assert_same_state(fork.checkpoint(), unbroken().checkpoint(), 1e-5)
 
 
 def test_a_saved_micro_batch_size_gives_way_to_more_processes(fork):
-    fork.train("--steps 2", base="--out-dir run --device cpu")
-    assert "it is now 32, so the random draws differ" in fork.train("--steps 4", 2, base="--out-dir run --device cpu")
+    fork.train("--steps 2", base=BARE)
+    assert "it is now 32, so the random draws differ" in fork.train("--steps 4", 2, base=BARE)
     assert fork.checkpoint(4)["config"]["train"]["micro_batch_size"] == 32
 
 
 def test_new_flags_take_effect_and_are_named(fork, unbroken):
     copy_run(unbroken(), fork)
     flags = "--steps 31 --lr 0.5 --weight-decay 0.2 --momentum 0 --decay-fraction 0 --train-size 1"
-    output = fork.train(flags, base="--out-dir run --device cpu")
+    output = fork.train(flags, base=BARE)
     assert "--lr changes from 0.1 to 0.5" in output and "--batch-size keeps its saved value 24" in output
     assert "the data has changed" in output
     before, after = fork.checkpoint(30)["model"], fork.checkpoint(31)["model"]
@@ -317,7 +317,7 @@ def test_a_run_folder_of_format_1_resumes(fork):
     """tests/format_1 was stored by the first release, and must never be made again."""
     shutil.copytree(TESTS / "format_1/run", fork.run_dir)
     stored = fork.records()
-    fork.train(base="--out-dir run --device cpu")
+    fork.train(base="--out-dir run --device=cpu")  # where the stored run drew its dropout
     assert fork.records()[:3] == stored[:3] and [r["step"] for r in fork.records()] == [2, 4, 5, 6, 8, 10]
     expected = json.loads((TESTS / "format_1/last_record.json").read_text())
     assert {key: fork.records()[-1][key] for key in expected} == pytest.approx(expected, abs=1e-4)

@@ -10,13 +10,13 @@ import pytest
 import torch
 from PIL import Image
 
-from harness import ROOT, Fork, append_records, assert_same_run, import_file, without_timings
+from harness import BARE, ROOT, Fork, append_records, assert_same_run, import_file, without_timings
 
 EXAMPLES = ROOT / "examples"
 
 
 def run_example(fork, name, flags, processes=1, **env):
-    command = [EXAMPLES / "run.py", "--processes", processes, name, "--out-dir", "run", "--device", "cpu"]
+    command = [EXAMPLES / "run.py", "--processes", processes, name, *BARE.split()]
     return fork.spawn(sys.executable, *command, *flags.split(), **env).finish()
 
 
@@ -106,7 +106,7 @@ def test_the_gan_learns_and_resumes_exactly(fork, tmp_path):
     resumed = patched_fork(tmp_path / "resumed", "gan")
     shutil.copytree(fork.run_dir, resumed.run_dir)
     (resumed.run_dir / "checkpoints/step_00000200.pt").unlink()
-    resumed.train(flags, 2, base="--out-dir run --device cpu")
+    resumed.train(flags, 2, base=BARE)
     assert_same_run(resumed, fork, 200)
     torch.testing.assert_close(resumed.checkpoint(200)["critic"], fork.checkpoint(200)["critic"], rtol=0, atol=0)
 
@@ -114,8 +114,8 @@ def test_the_gan_learns_and_resumes_exactly(fork, tmp_path):
 def test_fsdp_matches_the_plain_run_across_a_change_of_process_count(tmp_path):
     plain, sharded = Fork(tmp_path / "plain", ROOT), patched_fork(tmp_path / "sharded", "fsdp")
     flags = "--image-size 8 --width 16 --depth 2 --sample-steps 2 --batch-size 72 --micro-batch-size 12 --lr 1e-2"
-    flags += " --warmup-steps 0 --decay-fraction 0 --log-every 2 --eval-every 6 --keep 1 --max-grad-norm 0.3"
-    plain.train(f"{flags} --steps 12", base="--out-dir run --device cpu")
+    flags += " --warmup-steps 0 --decay-fraction 0 --log-every 2 --eval-every 6 --keep 1 --max-grad-norm 0.3 --amp off"
+    plain.train(f"{flags} --steps 12", base=BARE)
     run_example(sharded, "fsdp", f"{flags} --steps 6", 2)
     run_example(sharded, "fsdp", f"{flags} --steps 12", 3)
     for record, expected in zip(without_timings(sharded.records()), without_timings(plain.records()), strict=True):

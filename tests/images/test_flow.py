@@ -7,7 +7,7 @@ from PIL import Image
 
 import data
 import model
-from harness import ROOT, Fork
+from harness import BARE, ROOT, Fork
 
 FASHION = Path("/usr/share/datasets/fashion-mnist")
 
@@ -15,7 +15,7 @@ FASHION = Path("/usr/share/datasets/fashion-mnist")
 @pytest.mark.skipif(not FASHION.exists(), reason="needs Debian's dataset-fashion-mnist")
 def test_it_learns_clothes_on_two_processes(tmp_path):
     fork = Fork(tmp_path, ROOT)
-    fork.train(f"--data {FASHION} --steps 150 --log-every 10 --warmup-steps 10", 2, base="--out-dir run --device cpu")
+    fork.train(f"--data {FASHION} --steps 150 --log-every 10 --warmup-steps 10", 2, base=BARE)
     first, *_, last = fork.records()
     assert last["train/loss"] < 0.6 * first["train/loss"]
     with Image.open(fork.run_dir / last["sample"]) as grid:
