@@ -34,13 +34,17 @@ def start(stack, folder, name, processes, device):
         [*launcher, "contenders.py", name, device], cwd=folder, env=env, stdout=output, stderr=output
     )
     stack.enter_context(job)
+    stack.callback(job.terminate)
+    return listener
+
+
+def connect(stack, folder, name, processes, listener):
     try:
         ranks = [stack.enter_context(listener.accept()) for _ in range(processes)]
         for rank in ranks:
             rank.recv()
     except (EOFError, TimeoutError):
-        job.terminate()
-        sys.exit(f"{name} did not start:\n{Path(output.name).read_text()}")
+        sys.exit(f"{name} did not start:\n{(folder / f'{name}.log').read_text()}")
     stack.callback(lambda: [rank.send(0) for rank in ranks])
     return ranks
 
@@ -60,7 +64,8 @@ def race(task, processes, names, args):
         for path in (ROOT / "train.py", ROOT / "log_utils.py", source / "model.py", source / "data.py"):
             shutil.copy(path, scratch)
         shutil.copy(HERE / "contenders.py", scratch)
-        jobs = {name: start(stack, Path(scratch), name, processes, args.device) for name in names}
+        listeners = {name: start(stack, Path(scratch), name, processes, args.device) for name in names}
+        jobs = {name: connect(stack, Path(scratch), name, processes, listeners[name]) for name in names}
         for turn in range(WARM_UP_ROUNDS + args.rounds):
             for name in names[turn % len(names) :] + names[: turn % len(names)]:
                 times[name].append(take_turn(jobs[name], steps))
