@@ -98,9 +98,11 @@ class Mean(Statistic):
     """The mean of `weight` things. With a weight of 0 it counts for nothing, even if it is NaN."""
 
     def __init__(self, value: Any, weight: Any = 1) -> None:
-        weight = _snapshot(weight)
-        total = _widen(value) * weight
-        self.parts = (total.where(weight != 0, 0) if _is_tensor(weight) else total if weight else 0.0), weight
+        if _is_tensor(weight):
+            weight = _snapshot(weight)
+            self.parts = (_widen(value) * weight).where(weight != 0, 0), weight
+        else:
+            self.parts = _widen(value) * float(weight) if weight else 0.0, weight
 
     @property
     def total(self) -> Any:
