@@ -1,8 +1,10 @@
+import sys
+
 import pytest
 from filelock import FileLock
 from hypothesis import settings
 
-from harness import Fork
+from harness import ROOT, TESTS, Fork, import_file
 from wandb_server import WandbServer
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -14,6 +16,15 @@ def fork(tmp_path):
     yield (fork := Fork(tmp_path / "fork"))
     for job in fork.jobs:
         job.kill()
+
+
+@pytest.fixture(scope="session")
+def train():
+    """train.py as a module, on the tests' own model and data, for its functions that need no run."""
+    with pytest.MonkeyPatch.context() as patch:
+        for name in ("model", "data"):
+            patch.setitem(sys.modules, name, import_file(TESTS / f"task/{name}.py"))
+        return import_file(ROOT / "train.py")
 
 
 @pytest.fixture

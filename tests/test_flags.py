@@ -25,29 +25,24 @@ def test_bad_input_is_refused_before_anything_is_written(fork, flags, message):
     assert not (fork.folder / "runs").exists()
 
 
-def test_impossible_values_are_refused_by_name(fork):
-    fork.python("""
-import pytest
-from train import TrainConfig, check_config, flag_name, make_config, pick_device
-for name, text in [("steps", "0"), ("lr", "nan"), ("lr", "-1"), ("lr", "inf"), ("batch_size", "2.5"), ("keep", "0"),
-                   ("micro_batch_size", "0"), ("ema_decay", "1"), ("decay_fraction", "1.5"), ("amp", "fp8"),
-                   ("compile", "maybe"), ("workers", "-1"), ("log_every", "-5"), ("timeout", "0")]:
-    with pytest.raises(SystemExit, match=flag_name(name)):
-        check_config(make_config(TrainConfig, {name: text}))
-with pytest.raises(SystemExit, match="--device cannot be 'tpu'"):
-    pick_device("tpu")
-""")
+IMPOSSIBLE = """steps=0 lr=nan lr=-1 lr=inf batch_size=2.5 keep=0 micro_batch_size=0 ema_decay=1 decay_fraction=1.5
+amp=fp8 compile=maybe workers=-1 log_every=-5 timeout=0 device=tpu"""
 
 
-def test_too_few_micro_batches_names_a_size_that_works(fork):
+@pytest.mark.parametrize("flag", IMPOSSIBLE.split())
+def test_impossible_values_are_refused_by_name(train, flag):
+    name, text = flag.split("=")
+    with pytest.raises(SystemExit, match=f"--{name.replace('_', '-')} cannot be"):
+        train.pick_device(train.check_config(train.make_config(train.TrainConfig, {name: text})).device)
+
+
+def test_too_few_micro_batches_names_a_size_that_works(fork, train, monkeypatch):
     assert "use --micro-batch-size 12" in fork.refusal("--micro-batch-size 24", 2)
-    fork.python("""
-import train
-for train.WORLD_SIZE in range(1, 12):
-    for batch in range(train.WORLD_SIZE, 70):
-        size = train.fit_micro_batch_size(train.TrainConfig(batch_size=batch), False)
-        assert len(range(0, batch, size)) >= train.WORLD_SIZE and size >= batch // train.WORLD_SIZE
-""")
+    for processes in range(1, 12):
+        monkeypatch.setattr(train, "WORLD_SIZE", processes)
+        for batch in range(processes, 70):
+            size = train.fit_micro_batch_size(train.TrainConfig(batch_size=batch), False)
+            assert len(range(0, batch, size)) >= processes and size >= batch // processes
 
 
 def test_a_forks_fields_become_flags_and_survive_a_resume(fork):

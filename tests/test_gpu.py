@@ -1,4 +1,4 @@
-"""These skip without a GPU."""
+"""What only a GPU can show. These skip without one; TEST_DEVICE=cuda moves the other tests there too."""
 
 import pytest
 import torch
@@ -10,9 +10,9 @@ PROCESSES = [0, 2]
 
 
 @pytest.mark.parametrize("processes", PROCESSES)
-@pytest.mark.parametrize("amp", ["off", "auto", "fp16"])
-def test_the_host_never_waits_between_records(fork, processes, amp):
-    flags = f"--device cuda --amp {amp} --adam --extras --workers 1 --log-every 30 --eval-every 0 --save-every 0"
+@pytest.mark.parametrize("options", ["--amp off", "--amp auto --workers 1", "--amp fp16"])
+def test_the_host_never_waits_between_records(fork, processes, options):
+    flags = f"--device cuda {options} --adam --extras --log-every 30 --eval-every 0 --save-every 0"
     fork.train(flags, processes, FAULT="forbid_sync:5:0")
     assert fork.records()[-1]["perf/peak_gpu_gib"] > 0
 
@@ -31,6 +31,25 @@ def test_dropout_on_a_gpu_resumes_exactly(fork, unbroken, processes):
     assert_same_run(fork, unbroken(flags, processes))
 
 
-def test_compile_settles(fork):
-    fork.train("--device cuda --compile", FAULT="forbid_recompile:2:0")
+def test_a_run_moves_to_a_machine_with_no_gpu_and_back(fork, unbroken):
+    flags = "--adam --lr 0.01 --dropout 0 --decay-fraction 0"
+    fork.train(f"{flags} --device auto --steps 10")
+    fork.train(f"{flags} --device auto --steps 20", CUDA_VISIBLE_DEVICES="")
+    fork.train(f"{flags} --device auto")
+    assert ["perf/peak_gpu_gib" in r for r in fork.records() if "val/loss" in r] == [True, False, True]
+    assert_same_state(fork.checkpoint(), unbroken(f"{flags} --device cpu").checkpoint(), 1e-4)
+
+
+def test_a_batch_is_copied_from_pinned_memory(train):
+    batch = {"images": [torch.ones(2**20)]}
+    with torch.profiler.profile() as profile:
+        moved = train.move(batch, torch.device("cuda"))
+        torch.cuda.synchronize()
+    assert moved["images"][0].sum() == 2**20
+    assert [event.name for event in profile.events() if "HtoD" in event.name] == ["Memcpy HtoD (Pinned -> Device)"]
+
+
+@pytest.mark.parametrize("processes", PROCESSES)
+def test_compile_settles(fork, processes):
+    fork.train("--device cuda --amp auto --compile", processes, FAULT="forbid_recompile:2:0")
     assert fork.records()[-1]["train/loss"] < fork.records()[0]["train/loss"]

@@ -7,11 +7,15 @@ import pty
 import subprocess
 import sys
 import termios
+from collections import Counter, UserDict, namedtuple
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
-from harness import BASE, TESTS, assert_same_run, assert_same_state, import_file, read_lines
+from harness import BASE, DEVICE, TESTS, assert_same_run, assert_same_state, import_file, read_lines
+from log_utils import Mean
 
 task_model, task_data = import_file(TESTS / "task/model.py"), import_file(TESTS / "task/data.py")
 NO_NOISE = "--dropout 0 --augment 0 --momentum 0 --weight-decay 0 --warmup-steps 0 --decay-fraction 0"
@@ -79,32 +83,35 @@ def test_each_epoch_visits_each_example_once_and_no_noise_repeats(fork):
     assert len(set(draws)) == len(draws) == 7 * 5 * 6
 
 
-def test_the_order_is_a_fair_shuffle_at_any_size_and_step(fork):
-    fork.python("""
-import collections, resource
-from train import examples_at
-for length in (1, 2, 3, 16, 17, 1000, 20011):
-    for epoch in (0, 1, 10**9):
-        assert sorted(examples_at(0, length, epoch * length, length)) == list(range(length))
-orders = collections.Counter(tuple(examples_at(5, 4, 4 * epoch, 4)) for epoch in range(12000))
-assert len(orders) == 24 and 400 < min(orders.values()) and max(orders.values()) < 600, orders
-before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-tenths = collections.Counter(i // 10**9 for i in examples_at(0, 10**10, 10**12, 10000))
-assert len(tenths) == 10 and min(tenths.values()) > 880, tenths
-assert resource.getrusage(resource.RUSAGE_SELF).ru_maxrss < 1.1 * before
-""")
+def test_the_order_is_a_fair_shuffle_at_any_size_and_step(train):
+    for length in (1, 2, 3, 16, 17, 1000, 20011):
+        for epoch in (0, 1, 10**9):
+            assert sorted(train.examples_at(0, length, epoch * length, length)) == list(range(length))
+    orders = Counter(tuple(train.examples_at(5, 4, 4 * epoch, 4)) for epoch in range(12000))
+    assert len(orders) == 24 and all(400 < count < 600 for count in orders.values())
+    tenths = Counter(i // 10**14 for i in train.examples_at(0, 10**15, 10**17, 10000))  # no such permutation fits
+    assert len(tenths) == 10 and min(tenths.values()) > 880
 
 
-def test_every_kind_of_nesting_moves_to_the_device(fork):
-    fork.python("""
-import collections, torch, train
-class Fields(dict): pass
-Pair, x = collections.namedtuple("Pair", "a b"), torch.ones(1)
-batch = collections.UserDict(deep=[Fields(pair=Pair((x,), "text"))])
-moved = train.move(batch, torch.device("meta"))
-assert moved["deep"][0]["pair"].a[0].is_meta and moved["deep"][0]["pair"].b == "text"
-assert type(moved["deep"][0]) is Fields and batch["deep"][0]["pair"].a[0] is x
-""")
+def test_every_kind_of_nesting_moves_to_the_device(train):
+    class Fields(dict):
+        pass
+
+    Pair, x = namedtuple("Pair", "a b"), torch.ones(1)
+    batch = UserDict(deep=[Fields(pair=Pair((x,), "text"))])
+    moved = train.move(batch, torch.device("meta"))
+    assert moved["deep"][0]["pair"].a[0].is_meta and moved["deep"][0]["pair"].b == "text"
+    assert type(moved["deep"][0]) is Fields and batch["deep"][0]["pair"].a[0] is x
+
+
+@given(st.integers(0, 10**9), st.sets(st.integers(1, 350), max_size=3), st.sets(st.integers(1, 350), max_size=3))
+def test_the_first_bad_step_is_found_however_rarely_we_look(train, start, bad_steps, looks):
+    health = train.Health(start, torch.amp.GradScaler("cpu", enabled=False), torch.device("cpu"))
+    for step in range(1, 351):
+        health.update({"train/loss": Mean(1.0)}, torch.tensor(math.inf if step in bad_steps else 1.0))
+        assert len(health.unchecked) <= 100
+        if step in looks | {350}:
+            assert health.last_good_step == start + min([step, *(bad - 1 for bad in bad_steps)])
 
 
 def test_the_schedule_and_the_ema_match_hand_values(fork):
@@ -222,10 +229,9 @@ def test_what_ten_steps_cost(fork, processes):
     fork.train("--log-every 20 --eval-every 0 --save-every 0 --augment 0", processes, FAULT="count:5:0")
     counts = json.loads((fork.folder / "counts.json").read_text())
     assert counts["Optimizer.step#SGD.step"] in (9, 10, 11)
-    assert {key: n for key, n in counts.items() if key.startswith("c10d::")} == (
-        {"c10d::allreduce_": 10} if processes else {}
-    )
-    # With several CPU ranks, the stop alarm is read where it lies; on a GPU, a vote over gloo replaces that.
+    # With several CPU ranks, the stop alarm is read where it lies. On a GPU, a vote over gloo is read instead.
+    collectives = {"c10d::allreduce_": 10 if DEVICE == "cpu" else 20} if processes else {}
+    assert {key: n for key, n in counts.items() if key.startswith("c10d::")} == collectives
     assert counts.get("aten::_local_scalar_dense", 0) == (10 if processes else 0)
 
 

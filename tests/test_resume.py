@@ -239,6 +239,14 @@ def test_damaged_checkpoints_fall_back_or_refuse(fork, unbroken):
     assert fork.snapshot() == before and not (fork.folder / "ran").exists()
 
 
+def test_a_passing_read_error_is_not_taken_for_damage(fork, unbroken):
+    copy_run(unbroken(), fork)
+    before = fork.snapshot()
+    output = fork.refusal("--steps 40", FAULT="stale_file:0:0")
+    assert "cannot read run/checkpoints/step_00000030.pt (Stale file handle)" in output
+    assert fork.snapshot() == before
+
+
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
 def test_a_full_disk_ends_all_ranks_and_keeps_the_earlier_checkpoint(fork):
     assert "No space left on device" in fork.refusal("--keep 1", 2, FAULT="full_disk:10:0")

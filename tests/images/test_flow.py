@@ -3,7 +3,9 @@
 from pathlib import Path
 
 import pytest
+import torch
 from PIL import Image
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import data
 import model
@@ -28,6 +30,19 @@ def test_colour_shapes_at_another_size(tmp_path):
     assert "run/samples/step_00000003.png" in output and "run/checkpoints/step_00000003.pt" in output
     with Image.open(fork.run_dir / fork.records()[-1]["sample"]) as grid:
         assert (grid.mode, grid.size) == ("RGB", (8 * 14, 5 * 14))
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+def test_on_a_gpu_attention_is_fused_and_the_host_never_waits():
+    network = model.build_model(model.ModelConfig(), data.build_datasets(data.DataConfig())[2]).cuda()
+    batch = {"image": torch.randn(4, 3, 24, 24).cuda(), "label": torch.arange(4).cuda()}
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION]), torch.autocast("cuda"):
+            network(batch)["loss"].backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert network.to_patch.weight.grad.norm() > 0
 
 
 @pytest.mark.parametrize(("flags", "message"), [({"patch_size": 5}, "--patch-size 5"), ({"heads": 3}, "--heads 3")])

@@ -1,6 +1,8 @@
 """The loop tests' model. FAULT=kind:step:rank makes something happen in that step, and TRACE records each pass."""
 
 import atexit
+import errno
+import io
 import json
 import math
 import os
@@ -165,8 +167,23 @@ def save_or_die(content, file, **options):
         os.kill(os.getpid(), signal.SIGKILL)
 
 
+class StaleFile(io.FileIO):
+    def read(self, *_):
+        raise OSError(errno.ESTALE, os.strerror(errno.ESTALE))
+
+
 if FAULT == "kill_in_save":
     torch.save = save_or_die
+if FAULT == "stale_file":  # once, as after a file server's restart
+    whole_open = io.open
+
+    def open_stale(path, *args, **options):
+        if str(path).endswith(".pt"):
+            io.open = whole_open
+            return StaleFile(path)
+        return whole_open(path, *args, **options)
+
+    io.open = open_stale
 
 
 def save_sample(model, batch, stem):
