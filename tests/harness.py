@@ -21,7 +21,7 @@ import torch
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
 TORCHRUN = [sys.executable, "-m", "torch.distributed.run"]
-PATIENCE = 240  # seconds before a test calls it a hang
+PATIENCE = int(os.environ.get("TEST_PATIENCE", 240))  # seconds before a test calls it a hang
 QUIET = {
     "OMP_NUM_THREADS": "1",
     "WANDB_MODE": "offline",
@@ -89,6 +89,8 @@ class Job:
         """Returns the output. A code of None stands for any failure."""
         try:
             self.process.wait(PATIENCE)
+        except subprocess.TimeoutExpired:
+            raise AssertionError(f"it hangs, after:\n{self.output}") from None
         finally:
             self.kill()
         assert self.process.returncode != 0 if code is None else self.process.returncode == code, self.output

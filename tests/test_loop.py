@@ -72,7 +72,7 @@ def test_the_number_of_processes_does_not_matter_but_the_seed_does(unbroken):
 
 
 def test_each_epoch_visits_each_example_once_and_no_noise_repeats(fork):
-    fork.train("--train-size 48 --steps 9 --workers 2", 2, TRACE="trace")
+    assert "Traceback" not in fork.train("--train-size 48 --steps 9 --workers 2", 2, TRACE="trace", ENDLESS_JOINS="")
     passes = [line for line in read_lines(fork.folder / "trace") if line["step"] > 2]  # step 1 has the rehearsal
     epochs = [[line["numbers"] for line in passes if (line["step"] - 1) // 2 == epoch] for epoch in (1, 2, 3)]
     for epoch in epochs:
@@ -140,7 +140,7 @@ def test_the_ema_of_half_precision_weights_is_float32(fork):
 
 
 def test_looking_changes_nothing(fork, unbroken):
-    fork.train("--extras --ema-decay 0 --eval-every 1 --log-every 1 --save-every 3 --workers 1")
+    fork.train("--extras --ema-decay 0 --eval-every 1 --log-every 1 --save-every 3 --workers 1", ENDLESS_JOINS="")
     saved = fork.checkpoint()
     torch.testing.assert_close(saved["model"], unbroken("--extras").checkpoint()["model"], rtol=0, atol=0)
     torch.testing.assert_close(saved["model"], saved["ema"], rtol=0, atol=0)

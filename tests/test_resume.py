@@ -190,7 +190,7 @@ def test_max_restarts_comes_back_by_itself(fork, unbroken):
 
 
 def test_a_rank_that_raises_ends_the_job_with_its_traceback(fork):
-    assert "ZeroDivisionError: planted" in fork.train("--workers 1", 2, FAULT="raise:7:1", code=None)
+    assert "ZeroDivisionError: planted" in fork.train("--workers 1", 2, FAULT="raise:7:1", ENDLESS_JOINS="", code=None)
 
 
 @pytest.mark.parametrize("processes", [0, 2])

@@ -20,6 +20,7 @@ from log_utils import Max, Sum
 
 RANK = int(os.environ.get("RANK", 0))
 FAULT, FAULT_STEP, FAULT_RANK = os.environ.get("FAULT", "none:0:0").split(":")
+NCCL_FAILURE_FLAG = "exception_dump"  # a surviving NCCL rank sets it in torchrun's store
 optimizers = []
 
 
@@ -101,8 +102,14 @@ class Tagger(nn.Module):
                 Path("validating").write_text(str(os.getpid()))
                 time.sleep(0.3)
             return loss
-        if due("kill") or (due("kill_once") and not Path("killed").exists()):
+        if due("kill_once"):
+            store = torch.distributed.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+            if Path("killed").exists():
+                assert not store.check([NCCL_FAILURE_FLAG])
+                return loss
+            store.set(NCCL_FAILURE_FLAG, bytes(4))
             Path("killed").touch()
+        if due("kill") or due("kill_once"):
             os.kill(os.getpid(), signal.SIGKILL)
         if due("raise"):
             raise ZeroDivisionError("planted")
@@ -155,6 +162,8 @@ def after_step(optimizer, *_):
         Path("counts.json").write_text(json.dumps({event.key: event.count for event in profiler.key_averages()}))
     if due("forbid_sync") or due("forbid_sync", -10):
         torch.cuda.set_sync_debug_mode("error" if due("forbid_sync") else "default")
+    if "ENDLESS_JOINS" in os.environ:  # turns torch's five-second wait for each loader worker into a hang
+        torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL = 1000
     if due("forbid_recompile"):
         torch.compiler.set_stance("fail_on_recompile")
     optimizer.param_groups[0]["steps_done"] += 1
