@@ -192,6 +192,11 @@ def free_port():
         return probe.getsockname()[1]
 
 
+def start_nodes(forks, flags="", options="", envs=({}, {})):
+    meeting = f"--nnodes 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:{free_port()} --local-addr 127.0.0.1"
+    return [fork.start(flags, 1, torchrun=f"{meeting} {options}", **env) for fork, env in zip(forks, envs, strict=True)]
+
+
 def snippets(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
 

@@ -2,8 +2,9 @@
 
 import pytest
 import torch
+from torch.utils.data import default_collate
 
-from harness import assert_same_run, assert_same_state
+from harness import assert_same_run, assert_same_state, start_nodes
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 PROCESSES = [0, 2]
@@ -40,13 +41,27 @@ def test_a_run_moves_to_a_machine_with_no_gpu_and_back(fork, unbroken):
     assert_same_state(fork.checkpoint(), unbroken(f"{flags} --device cpu").checkpoint(), 1e-4)
 
 
-def test_a_batch_is_copied_from_pinned_memory(train):
-    batch = {"images": [torch.ones(2**20)]}
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_batch_is_copied_from_pinned_memory(train, workers):
+    config = train.TrainConfig(steps=1, batch_size=4, workers=workers)
+    batches = train.Batches(config, torch.device("cuda"), [{"x": torch.ones(2**18)}], [], default_collate)
     with torch.profiler.profile() as profile:
-        moved = train.move(batch, torch.device("cuda"))
+        ((_, _, batch, _),) = batches.training(0)
         torch.cuda.synchronize()
-    assert moved["images"][0].sum() == 2**20
+    train.close_loaders()
+    assert batch["x"].sum() == 2**20
     assert [event.name for event in profile.events() if "HtoD" in event.name] == ["Memcpy HtoD (Pinned -> Device)"]
+
+
+def test_data_may_live_on_the_gpu(train):
+    examples = list(torch.ones(3, device="cuda"))
+    batches = train.Batches(train.TrainConfig(steps=1), torch.device("cuda"), examples, examples, default_collate)
+    assert [batch.sum() for _, _, batch, _ in [*batches.training(0), *batches.serve(batches.val_loader)]] == [64, 3]
+
+
+def test_a_node_that_has_lost_its_gpu_is_named(fork):
+    nodes = start_nodes([fork, fork], "--device auto", envs=[{}, {"CUDA_VISIBLE_DEVICES": ""}])
+    assert "check each node's GPU driver" in "".join(node.finish(None) for node in nodes)
 
 
 @pytest.mark.parametrize("processes", PROCESSES)

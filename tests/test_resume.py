@@ -9,7 +9,7 @@ import signal
 import pytest
 import torch
 
-from harness import BARE, TESTS, Fork, assert_same_run, assert_same_state, free_port, read_lines, wait_until_gone
+from harness import BARE, TESTS, Fork, assert_same_run, assert_same_state, read_lines, start_nodes, wait_until_gone
 
 
 def copy_run(source, fork, up_to=30):
@@ -44,7 +44,8 @@ def test_kills_on_three_processes_with_workers_and_buffers(fork, unbroken):
 def test_fp16_resumes_exactly(fork, unbroken):
     flags = "--amp fp16 --loss-gain 300 --adam"
     fork.train(flags, FAULT="kill:13:0", code=-9)
-    fork.train(flags)
+    mapped = fork.train(flags, FAULT="list_mapped_files:29:0")
+    assert "libtorch" in mapped and ".pt (deleted)" not in mapped  # on NFS, touching such a file is fatal
     assert_same_run(fork, unbroken(flags))
 
 
@@ -268,15 +269,8 @@ def test_a_second_job_is_refused_and_a_killed_one_leaves_no_lock(fork, unbroken)
     assert_same_run(fork, unbroken())
 
 
-def start_nodes(forks, options="", envs=({}, {})):
-    torchrun = (
-        f"--nnodes 2 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:{free_port()} --local-addr 127.0.0.1 {options}"
-    )
-    return [fork.start("", 1, torchrun=torchrun, **env) for fork, env in zip(forks, envs, strict=True)]
-
-
 def test_two_nodes_train_and_restart_together(fork, unbroken):
-    for node in start_nodes([fork, fork], "--max-restarts 2", [{"FAULT": "kill_once:13:1"}] * 2):
+    for node in start_nodes([fork, fork], "", "--max-restarts 2", [{"FAULT": "kill_once:13:1"}] * 2):
         node.finish()
     assert (fork.folder / "killed").exists()
     assert_same_run(fork, unbroken("", 2))
@@ -292,6 +286,11 @@ def test_nodes_that_differ_are_refused(fork, unbroken, tmp_path, difference):
     nodes = start_nodes([fork, other], envs=[{}, {"EXTRA_EXAMPLES": "1"}])
     output = "".join(node.finish(None) for node in nodes)
     assert {"checkpoint": "does not see the same checkpoint", "data": "from rank 0 in examples"}[difference] in output
+
+
+def test_ranks_that_cannot_connect_name_the_setting_to_change(fork):
+    output = fork.refusal("", 2, GLOO_SOCKET_IFNAME="missing0")
+    assert "missing0" in output and "set GLOO_SOCKET_IFNAME" in output
 
 
 def test_init_from_starts_at_the_ema_weights_until_the_run_has_its_own(fork, unbroken):

@@ -98,7 +98,7 @@ def test_the_gan_learns_and_resumes_exactly(fork, tmp_path):
         for n in range(10):
             Image.new("L", (8, 8), shade + 3 * n - 15).save(tmp_path / "shades" / name / f"{n}.png")
     flags = f"--data {tmp_path}/shades --image-size 8 --width 8 --batch-size 16 --micro-batch-size 3"
-    flags += " --steps 200 --lr 1e-3 --max-grad-norm 0 --save-every 100"
+    flags += " --steps 200 --lr 1e-3 --max-grad-norm 0 --save-every 180"
     run_example(fork, "gan", flags, 2)
     with Image.open(fork.run_dir / fork.records()[-1]["sample"]) as grid:
         assert np.asarray(grid).reshape(2, -1).mean(1) == pytest.approx([40, 210], abs=35)

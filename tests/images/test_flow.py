@@ -17,7 +17,9 @@ FASHION = Path("/usr/share/datasets/fashion-mnist")
 @pytest.mark.skipif(not FASHION.exists(), reason="needs Debian's dataset-fashion-mnist")
 def test_it_learns_clothes_on_two_processes(tmp_path):
     fork = Fork(tmp_path, ROOT)
-    fork.train(f"--data {FASHION} --steps 150 --log-every 10 --warmup-steps 10", 2, base=BARE)
+    fork.train(
+        f"--data {FASHION} --steps 100 --batch-size 32 --log-every 10 --warmup-steps 10 --sample-steps 2", 2, base=BARE
+    )
     first, *_, last = fork.records()
     assert last["train/loss"] < 0.6 * first["train/loss"]
     with Image.open(fork.run_dir / last["sample"]) as grid:

@@ -164,6 +164,8 @@ def after_step(optimizer, *_):
         torch.cuda.set_sync_debug_mode("error" if due("forbid_sync") else "default")
     if "ENDLESS_JOINS" in os.environ:  # turns torch's five-second wait for each loader worker into a hang
         torch.utils.data._utils.MP_STATUS_CHECK_INTERVAL = 1000
+    if due("list_mapped_files"):
+        print(Path("/proc/self/maps").read_text())
     if due("forbid_recompile"):
         torch.compiler.set_stance("fail_on_recompile")
     optimizer.param_groups[0]["steps_done"] += 1
