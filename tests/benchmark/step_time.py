@@ -7,6 +7,7 @@ All contenders are alive at once and take short turns. Each turn is compared wit
 """
 
 import argparse
+import itertools
 import os
 import shutil
 import statistics
@@ -72,28 +73,30 @@ def race(task, processes, names, args):
     return {name: seconds[WARM_UP_ROUNDS:] for name, seconds in times.items()}
 
 
+def summarise(races, name):
+    ratios = [[own / bare for own, bare in zip(times[name], times["bare"], strict=True)] for times in races]
+    low, median, high = statistics.quantiles(itertools.chain(*ratios))
+    step = 1000 * statistics.median(seconds for times in races for seconds in times[name])
+    launches = " ".join(f"{statistics.median(launch):.3f}" for launch in ratios)
+    return f"{step:8.2f}  {median:.3f} ({low:.2f}-{high:.2f})  {launches}"
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--processes", nargs="+", type=int, default=[1, 2])
     parser.add_argument("--peers", nargs="*", default=["accelerate", "lightning"])
-    parser.add_argument("--rounds", type=int, default=30, help="turns for each contender in a launch")
-    parser.add_argument("--launches", type=int, default=2, help="a process keeps its luck, so start each afresh")
+    parser.add_argument("--rounds", type=int, default=70, help="turns for each contender in a launch")
+    parser.add_argument("--launches", type=int, default=3, help="a process keeps its luck, so start each afresh")
     args = parser.parse_args()
     names = ["bare", "template", *args.peers]
-    print("task     processes  contender   ms/step  over bare: median (quartiles)")
+    print("task     processes  contender   ms/step  over bare: median (quartiles), and each launch's median")
     for task in args.tasks:
         for processes in args.processes:
             races = [race(task, processes, names, args) for _ in range(args.launches)]
-            times = {name: [seconds for result in races for seconds in result[name]] for name in names}
             for name in names:
-                ratios = [own / bare for own, bare in zip(times[name], times["bare"], strict=True)]
-                low, median, high = statistics.quantiles(ratios)
-                step = 1000 * statistics.median(times[name])
-                print(
-                    f"{task:8} {processes:<10} {name:10} {step:8.2f}  {median:.2f} ({low:.2f}-{high:.2f})", flush=True
-                )
+                print(f"{task:8} {processes:<10} {name:10} {summarise(races, name)}", flush=True)
 
 
 if __name__ == "__main__":
