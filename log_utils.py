@@ -69,6 +69,11 @@ def _snapshot(value: Any) -> Any:
     return wide.clone() if _is_tensor(value) and wide.dtype == value.dtype else wide
 
 
+def _as_tensor(value: Any, like: Any) -> Any:
+    """Fills a tensor on the device, which takes no wait. clamp() takes a plain number, but may ignore a NaN."""
+    return value if _is_tensor(value) else like.new_full((), value)
+
+
 class Statistic:
     """A metric that knows how it combines, over steps and over ranks."""
 
@@ -120,10 +125,8 @@ class Max(Statistic):
     """Keeps the highest value. NaN wins, so that it is seen."""
 
     def combine(self, a: Any, b: Any) -> Any:
-        if _is_tensor(a) and _is_tensor(b):
-            return a.maximum(b)
         if _is_tensor(a) or _is_tensor(b):
-            return a.clamp(min=b) if _is_tensor(a) else b.clamp(min=a)
+            return _as_tensor(a, like=b).maximum(_as_tensor(b, like=a))
         return b if b > a or math.isnan(b) else a
 
 
@@ -131,10 +134,8 @@ class Min(Statistic):
     """Keeps the lowest value. NaN wins, so that it is seen."""
 
     def combine(self, a: Any, b: Any) -> Any:
-        if _is_tensor(a) and _is_tensor(b):
-            return a.minimum(b)
         if _is_tensor(a) or _is_tensor(b):
-            return a.clamp(max=b) if _is_tensor(a) else b.clamp(max=a)
+            return _as_tensor(a, like=b).minimum(_as_tensor(b, like=a))
         return b if b < a or math.isnan(b) else a
 
 

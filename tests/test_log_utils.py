@@ -1,4 +1,5 @@
 import copy
+import itertools
 import json
 import math
 import shutil
@@ -63,12 +64,14 @@ def test_tensors_are_detached_and_never_shared(dtype):
     assert reduce_log(log) == {"plain": 12, "max": 1, "graph": 2}
 
 
-@given(st.sampled_from([Max, Min]), st.permutations([1.0, math.nan, 2.0]), st.lists(st.booleans(), min_size=3))
-def test_nan_is_not_hidden(kind, values, as_tensor):
-    log = {}
-    for value, tensor in zip(values, as_tensor, strict=False):
-        accum_log(log, {"x": kind(torch.tensor(value) if tensor else value)})
-    assert math.isnan(reduce_log(log)["x"])
+@pytest.mark.parametrize("kind", [Max, Min])
+def test_nan_is_not_hidden(kind):
+    for values in itertools.permutations([1.0, math.nan, 2.0]):
+        for types in itertools.product([float, torch.tensor], repeat=3):
+            log = {}
+            for value, as_type in zip(values, types, strict=True):
+                accum_log(log, {"x": kind(as_type(value))})
+            assert math.isnan(reduce_log(log)["x"])
 
 
 def test_misuse_names_the_key():
