@@ -1,0 +1,74 @@
+"""What a source of micro-batches is given and what it gives back, be it an indexed dataset or a stream."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, NamedTuple, Protocol
+
+from torch.utils.data import IterableDataset
+
+from log_utils import Record
+
+WAITING = None  # in place of a micro-batch: the workers have sent nothing for half a second
+CATCHING_UP = "catching up"  # in place of a micro-batch: a stream is on its way to its place, and has not hung
+
+
+class Loaded(NamedTuple):
+    number: int  # in the whole run, whichever rank has it; it decides the random draws
+    size: int
+    batch: Any
+    place: Any = None  # where a stream stands after it
+
+
+@dataclasses.dataclass
+class Loading:
+    seed: int
+    batch_size: int
+    micro_batch_size: int
+    collate: Callable[[list[Any]], Any]
+    workers: int  # for each rank
+    pin: bool
+    ahead: int  # how many micro-batches a rank's workers should have ready
+
+    @functools.cached_property
+    def cuts(self) -> list[range]:
+        """A step's micro-batches. Rank r takes cuts[r::WORLD_SIZE]."""
+        return cut(self.batch_size, self.micro_batch_size)
+
+
+def cut(length: int, size: int) -> list[range]:
+    return [range(length)[start : start + size] for start in range(0, length, size)]
+
+
+class Source(Protocol):
+    length: int | None  # None where it is not known
+
+    def first(self, most: int) -> list[Any]:
+        """The first few examples, the same on every rank and at every call. It moves nothing on."""
+
+
+class TrainingSource(Source, Protocol):
+    def read(self, micro_batches: int, examples: int, steps: int) -> Iterator[Any]:
+        """This rank's micro-batches for `steps` steps, after those counts: Loaded, WAITING or CATCHING_UP."""
+
+    def trained_on(self, loaded: Loaded) -> None:
+        """The loop has taken it. What was only read ahead is in no checkpoint."""
+
+    def epoch(self, examples: int) -> float | None:
+        """A collective."""
+
+    def state_dict(self) -> Record:
+        """Plain values, the same on every rank. A collective."""
+
+    def load_state_dict(self, state: Record) -> None: ...
+
+
+class ValidationSource(Source, Protocol):
+    def read(self) -> Iterator[Any]:
+        """This rank's micro-batches of one pass, numbered down from -2: Loaded, WAITING or CATCHING_UP."""
+
+
+def is_stream(dataset: Any) -> bool:
+    """A streamed Hugging Face dataset has a __getitem__, and a wrapped one may have a __len__."""
+    is_indexed = hasattr(dataset, "__getitem__") and hasattr(dataset, "__len__")
+    return isinstance(dataset, IterableDataset) or (isinstance(dataset, Iterable) and not is_indexed)
