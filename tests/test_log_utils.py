@@ -5,6 +5,7 @@ import math
 import shutil
 import sys
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 
 from harness import ROOT, TORCHRUN, Job, read_lines
 from log_utils import (
+    Collect,
     Max,
     Mean,
     Min,
@@ -20,7 +22,9 @@ from log_utils import (
     compose,
     derive,
     exclude,
+    histogram,
     include,
+    is_histogram,
     jsonl_sink,
     make_log_fn,
     maybe_transform,
@@ -161,3 +165,114 @@ dist.destroy_process_group()
         expected | {"raised": 1},
         expected,
     ]
+
+
+@pytest.mark.parametrize("wrap", [torch.tensor, np.array, list])
+def test_collect_hands_over_copies_in_order_and_leaves_snapshots_alone(wrap):
+    calls, log = [], {}
+
+    def remember(whole):
+        calls.append(whole)
+        return len(whole)
+
+    for n in range(3000):  # deeper than Python may recurse
+        if n == 2:
+            snapshot = dict(log)
+        piece = wrap([n, -n])
+        accum_log(log, {"x": Collect(remember, piece)})
+        piece[0] = 7
+    assert "remember" in repr(log) and not calls
+    assert reduce_log(log) == {"x": 6000}
+    assert reduce_log(accum_log(snapshot, {"x": Collect(remember, wrap([]))})) == {"x": 4}
+    assert [type(whole) for whole in calls] == [type(wrap([]))] * 2
+    assert list(map(int, calls[0])) == [m for n in range(3000) for m in (n, -n)]
+
+
+def test_collect_takes_bf16_graphs_and_lone_values_to_scikit_learn():
+    metrics = pytest.importorskip("sklearn.metrics")
+    scores = torch.tensor([0.125, 0.5, 0.25, 0.75], requires_grad=True).bfloat16()
+    log = accum_log({}, {"auroc": Collect(metrics.roc_auc_score, [0, 0, 1], scores[:3])})
+    accum_log(log, {"auroc": Collect(metrics.roc_auc_score, 1, scores[3])})
+    assert reduce_log(log) == {"auroc": 0.75}
+
+
+def test_accumulating_never_reads_a_device():
+    value, log = torch.ones(3, device="meta"), {}  # reading a meta tensor raises
+    for _ in range(2):
+        accum_log(log, {"all": Collect(len, value, value[0]), "mean": Mean(value[0], value[1]), "sum": value})
+
+
+def one_class(values):
+    return pytest.importorskip("sklearn.metrics").roc_auc_score(values * 0, values)
+
+
+@pytest.mark.parametrize("fn", [one_class, lambda v: 1 / 0, lambda v: None, lambda v: "3", lambda v: v, "misfit"])
+def test_a_collect_without_a_number_is_left_out_with_one_warning(fn, capsys, recwarn, request):
+    key = request.node.name
+    log = {"other": 1, key: Collect(len if fn == "misfit" else fn, torch.ones(2))}
+    if fn == "misfit":
+        accum_log(log, {key: Collect(len, torch.ones(2, 2))})
+    assert reduce_log(log) == reduce_log(log) == {"other": 1}
+    (warning,) = capsys.readouterr().err.splitlines()
+    assert key in warning and not [w for w in recwarn if "class" in str(w.message)]
+
+
+def test_map_reaches_every_tensor():
+    one = torch.ones(())
+    log = {}
+    for _ in range(2):
+        accum_log(
+            log, {"mean": Mean(one, 2), "max": Max(one), "all": Collect(lambda a, b: sum(a) + sum(b), one, [one])}
+        )
+    tripled = {key: value.map(lambda part: 3 * part if torch.is_tensor(part) else part) for key, value in log.items()}
+    assert reduce_log(tripled) == {"mean": 3, "max": 3, "all": 12}
+    assert reduce_log(log) == {"mean": 1, "max": 1, "all": 4}
+
+
+@given(st.lists(st.floats() | st.sampled_from([0.0, 1.0, 1 + 2**-52, sys.float_info.max, -sys.float_info.max])))
+def test_a_histogram_counts_anything_into_strict_json(values):
+    result = histogram(values)
+    assert result == histogram(np.array(values)) == histogram(torch.tensor(values, dtype=torch.float64))
+    assert json.loads(json.dumps(result, allow_nan=False)) == result and is_histogram(result)
+    edges, finite = result["edges"], list(filter(math.isfinite, values))
+    assert edges == sorted(set(edges))
+    inside = [sum(a <= v < b or v == b == edges[-1] for v in finite) for a, b in itertools.pairwise(edges)]
+    assert result["counts"] == inside
+    assert (sum(inside), result["not_finite"]) == (len(finite), len(values) - len(finite))
+
+
+def test_a_histogram_agrees_with_numpy_and_passes_through_a_log(tmp_path):
+    values = torch.randn(50, 20, generator=torch.Generator().manual_seed(0), requires_grad=True)
+    counts, edges = np.histogram(values.detach().double(), 64)
+    log = {}
+    for half in values.chunk(2):
+        accum_log(log, {"latest": histogram(half), "whole": Collect(histogram, half)})
+    torch.save(reduce_log(log), tmp_path / "saved.pt")
+    result = torch.load(tmp_path / "saved.pt", weights_only=True)
+    assert result["whole"]["counts"] == counts.tolist() and result["whole"]["edges"] == pytest.approx(edges)
+    assert result["latest"] == histogram(list(values[25:]))
+    assert sum(histogram(values.bfloat16())["counts"]) == 1000
+
+
+def test_three_ranks_collect_unequal_amounts_and_call_once(fork):
+    (fork.folder / "ranks.py").write_text("""
+import json, torch, torch.distributed as dist
+from log_utils import *
+dist.init_process_group("gloo")
+rank, log, calls = dist.get_rank(), {}, []
+if rank:
+    for piece in torch.arange(1000.0 * rank**3).split(300):
+        accum_log(log, {"dot": Collect(lambda a, b: calls.append(1) or a.double() @ b.double(), piece, piece % 7)})
+    log |= {"misfit": Collect(len, torch.ones(1, rank)), "histogram": histogram([rank])}
+log["count"] = Collect(len, torch.ones(rank, 2) if rank else [])
+results = [reduce_log(log), reduce_log({"misfit": Collect(lambda v: 1 / 0, [1])}), len(calls)]
+with open(f"rank{rank}.json", "w") as file:
+    json.dump(results, file)
+dist.destroy_process_group()
+""")
+    output = fork.spawn(*TORCHRUN, "--standalone", "--nproc-per-node=3", "ranks.py").finish()
+    dot = sum(n * (n % 7) for count in (1000, 8000) for n in range(count))
+    expected = {"count": 3, "dot": dot, "histogram": histogram([1])}
+    for rank in range(3):
+        assert json.loads((fork.folder / f"rank{rank}.json").read_text()) == [expected, {}, rank == 1]
+    assert output.count("warning: misfit") == 1
