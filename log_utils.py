@@ -298,8 +298,8 @@ def _flatten(values: Any) -> Iterator[float]:
 
 def histogram(values: Any, bins: int = 64) -> Record:
     """Counts a tensor, an array or a list into even bins, as a plain dict. It waits for the tensor's device."""
-    if bins < 1:
-        raise ValueError(f"a histogram needs at least one bin, not {bins}")
+    if not 1 <= bins <= 512:  # wandb takes no more
+        raise ValueError(f"a histogram has from 1 to 512 bins, not {bins}")
     if _is_tensor(values):
         values = values.detach().cpu().to_dense().double().numpy()
     if _is_numpy(values):
@@ -470,9 +470,32 @@ def _matches(key: str, *globs: str) -> bool:
     return any(key == glob or fnmatchcase(key, glob) for glob in globs)
 
 
+def _calculate(fn: Callable[..., Any], *values: Any) -> Any:
+    """Calls `fn`, and gives inf or NaN where a tensor would but Python's floats raise."""
+    try:
+        return fn(*values)
+    except OverflowError:
+        return math.inf
+    except ZeroDivisionError:
+        return math.nan
+    except ValueError as error:
+        if re.match("math domain error|expected a .*(input|number).*, got|cannot convert float NaN", str(error)):
+            return math.nan
+        raise
+
+
 def maybe_transform(glob: str, fn: Callable[[Any], Any]) -> Transform:
-    """Applies `fn` to the value of each key that matches, if any does."""
-    return lambda record: {k: fn(v) if _matches(k, glob) else v for k, v in record.items()}
+    """Applies `fn` to the value of each key that matches. None or a histogram stays, if `fn` cannot take it."""
+
+    def apply(value: Any) -> Any:
+        try:
+            return _calculate(fn, value)
+        except Exception:
+            if value is None or is_histogram(value):
+                return value
+            raise
+
+    return lambda record: {k: apply(v) if _matches(k, glob) else v for k, v in record.items()}
 
 
 def include(*globs: str) -> Transform:
@@ -495,7 +518,9 @@ def derive(key: str, fn: Callable[..., Any], *sources: str) -> Transform:
 
     def transform(record: Record) -> Record:
         values = [record.get(source) for source in sources]
-        return dict(record) if any(v is None for v in values) else {**record, key: fn(*values)}
+        if any(value is None for value in values):
+            return dict(record)
+        return {**record, key: _calculate(fn, *values)}
 
     return transform
 
@@ -505,8 +530,16 @@ def compose(*fns: Callable[[Record], Any]) -> Callable[[Record], Any]:
 
     def chain(record: Record) -> Any:
         result = dict(record)
-        for fn in fns:
-            result = fn(result)
+        for stage, fn in enumerate(fns):
+            try:
+                result = fn(result)
+            except (AttributeError, TypeError) as error:
+                if isinstance(result, Mapping):
+                    raise
+                raise TypeError(
+                    f"stage {stage} of compose returned {type(result).__name__}, which the next cannot take "
+                    f"({error}); only the last may be a sink, and make_log_fn takes several"
+                ) from error
         return result
 
     return chain
@@ -528,6 +561,42 @@ def make_log_fn(*sinks: Sink) -> Callable[[Record], None]:
 
     return log_fn
 
+
+def _plain(key: str, value: Any) -> Any:
+    """Turns a statistic, a tensor or an array into Python's own values. It sees this rank's share alone."""
+    if isinstance(value, Collect):
+        return _compute_or_warn(key, value, [value.on_host()])
+    if isinstance(value, Statistic):
+        return float(value)
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def _strict_json(value: Any, key: str = "") -> Any:
+    value = _plain(key, value)
+    if isinstance(value, Mapping):
+        return {name: _strict_json(item, name) for name, item in value.items()}
+    if isinstance(value, (list, tuple)):
+        return [_strict_json(item, key) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def jsonl_sink(run_dir: os.PathLike[str] | str) -> Sink:
+    """A sink that appends to the run's metrics.jsonl, with null for numbers that are not finite."""
+
+    def append(record: Record) -> None:
+        if record is None:
+            raise TypeError("jsonl_sink takes a dict, not None")
+        line = json.dumps(_strict_json(record), default=str)
+        path = Path(os.fspath(run_dir), METRICS_FILE)  # anew each time: run_dir may name another folder by now
+        if not path.parent.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("ab") as file:  # closing makes the line visible to other NFS clients
+            file.write(f"{line}\n".encode())
+
+    return append
+
+
+# Part 2: the run's folder, the trackers and the relay.
 
 # The record on disk
 
@@ -569,28 +638,6 @@ def try_lock(path: Path) -> bool:
     except OSError as error:
         _warn(f"cannot lock {path} ({error.strerror}); make sure that nothing else writes there")
     return True
-
-
-def _strict_json(value: Any) -> Any:
-    if hasattr(value, "tolist"):
-        value = value.tolist()
-    if isinstance(value, dict):
-        return {key: _strict_json(item) for key, item in value.items()}
-    if isinstance(value, (list, tuple)):
-        return [_strict_json(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
-
-
-def jsonl_sink(run_dir: Path | str) -> Sink:
-    """A sink that appends to the run's metrics.jsonl, with null for numbers that are not finite."""
-    path = Path(run_dir, METRICS_FILE)
-
-    def append(record: Record) -> None:
-        line = json.dumps(_strict_json(record), default=str)
-        with path.open("ab") as file:  # closing makes the line visible to other NFS clients
-            file.write(f"{line}\n".encode())
-
-    return append
 
 
 def _parse_record(line: bytes) -> Record | None:

@@ -2,8 +2,8 @@ import copy
 import itertools
 import json
 import math
-import shutil
 import sys
+from collections import Counter
 
 import numpy as np
 import pytest
@@ -127,13 +127,16 @@ def test_rewinding_a_log_cut_anywhere_loses_no_byte(tmp_path_factory, length, st
     assert "".join(path.read_text() for path in sorted(folder.iterdir(), reverse=True)).strip() == text.strip()
 
 
-def test_the_file_works_alone_with_no_packages(tmp_path):
-    shutil.copy(ROOT / "log_utils.py", tmp_path)
+@pytest.mark.parametrize("parts", [1, 2])
+def test_the_file_works_alone_with_no_packages(tmp_path, parts):
+    text = (ROOT / "log_utils.py").read_text()
+    (tmp_path / "log_utils.py").write_text(text if parts == 2 else text[: text.index("\n# Part 2:")])
     source = """
 import importlib.util
 from log_utils import *
 assert importlib.util.find_spec("torch") is None
-make_log_fn(print)(reduce_log(accum_log({"a": Mean(1, 3)}, {"a": Mean(5, 1), "b": 7})))
+log = accum_log({"a": Mean(1, 3)}, {"a": Mean(5, 1), "b": Collect(max, [2, 7]), "c": histogram([1, 2])})
+make_log_fn(jsonl_sink("."), compose(exclude("c"), maybe_transform("a", abs), print))(reduce_log(log))
 """
     assert Job([sys.executable, "-S", "-c", source], tmp_path, {}).finish() == "{'a': 2.0, 'b': 7.0}\n"
 
@@ -276,3 +279,75 @@ dist.destroy_process_group()
     for rank in range(3):
         assert json.loads((fork.folder / f"rank{rank}.json").read_text()) == [expected, {}, rank == 1]
     assert output.count("warning: misfit") == 1
+
+
+@pytest.mark.parametrize("value", [np.True_, np.uint8(200), np.int8(-100), np.float16(60000), np.uint64(2**63)])
+def test_numpy_values_do_not_wrap_around(value):
+    log = {}
+    for _ in range(2):
+        accum_log(log, {"plain": value, "sum": Sum(value), "array": np.array([value]), "mean": Mean(3, value)})
+    twice = 2 * value.item()
+    assert log.pop("array").tolist() == [twice] and log["mean"].weight == twice
+    assert reduce_log(log) == {"plain": twice, "sum": twice, "mean": 3}
+
+
+def test_none_text_lists_and_dicts_accumulate_as_one_expects():
+    first = {"none": None, "late": None, "early": Max(1), "text": "a", "list": [1], "deep": {"n": 1}}
+    second = {"none": None, "late": 2, "early": None, "text": "b", "list": [2], "deep": {"n": 2, "m": 5}}
+    log = accum_log({}, first | {"seen": Counter("aab")})
+    snapshot = dict(log)
+    accum_log(log, second | {"seen": Counter("bbc")})
+    assert (log["text"], log["list"], log["deep"]) == ("b", [1, 2], {"n": 3, "m": 5})
+    assert log["seen"].most_common() == [("b", 3), ("a", 2), ("c", 1)]
+    assert snapshot == first | {"seen": Counter("aab")} and first["deep"] == {"n": 1}
+    assert reduce_log(include("none", "late", "early")(log)) == {"late": 2, "early": 1}
+
+
+@pytest.mark.parametrize(
+    "pair",
+    [
+        (1, "a"),
+        (1, [1]),
+        (1, {"a": 1}),
+        (1, histogram([1])),
+        ({"a": 1}, histogram([1])),
+        ({"a": 1}, {"a": "b"}),
+        (torch.ones(2), torch.ones(3)),
+        (Collect(len, [1]), Collect(len, [1], [1])),
+    ],
+)
+def test_what_does_not_add_up_names_its_key(pair):
+    for old, new in (pair, pair[::-1]):
+        with pytest.raises((TypeError, ValueError), match="'culprit"):
+            accum_log({"culprit": old}, {"culprit": new})
+
+
+def test_the_file_sink_follows_its_path_makes_the_folder_and_writes_statistics_as_numbers(tmp_path):
+    class Moving:
+        def __fspath__(self):
+            return str(tmp_path / name / "run")
+
+    sink = jsonl_sink(Moving())
+    for name in "ab":
+        sink({name: Mean(2, 3), "deep": [Mean(1, 0)], "all": Collect(max, [4]), "bad": Collect(max, [])})
+    for name in "ab":
+        assert read_lines(tmp_path / name / "run/metrics.jsonl") == [{name: 2, "deep": [None], "all": 4, "bad": None}]
+    assert f"{Mean(2):.3f} {Mean(2)}" == "2.000 Mean(2.0)"
+
+
+def test_a_sink_in_the_middle_is_named_unless_the_next_stage_takes_none(tmp_path):
+    for after in (include("a"), derive("b", abs, "a"), jsonl_sink(tmp_path)):
+        with pytest.raises(TypeError, match=r"stage 2 of compose returned NoneType.*only the last may be a sink"):
+            compose(include("a"), print, after)({"a": 1})
+    assert compose(print, lambda record: record or "dropped")({"a": 1}) == "dropped"
+
+
+def test_transforms_survive_values_that_are_not_finite():
+    record = {"none": None, "large": 800, "zero": 0, "histogram": histogram([1])}
+    assert maybe_transform("*", math.exp)(record) == record | {"large": math.inf, "zero": 1}
+    assert maybe_transform("none", lambda v: 0 if v is None else v)(record)["none"] == 0
+    assert derive("new", math.exp, "large")(record)["new"] == math.inf
+    for fn in (math.log, lambda v: 1 / v, lambda v: round(v * math.inf)):
+        assert math.isnan(derive("new", fn, "zero")(record)["new"])
+    with pytest.raises(ValueError, match="could not convert"):  # a mistake is still seen
+        maybe_transform("*", float)({"text": "a"})
