@@ -2,9 +2,10 @@ import copy
 import itertools
 import json
 import math
-import shutil
 import sys
+from collections import Counter
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -12,6 +13,7 @@ from hypothesis import strategies as st
 
 from harness import ROOT, TORCHRUN, Job, read_lines
 from log_utils import (
+    Collect,
     Max,
     Mean,
     Min,
@@ -20,7 +22,9 @@ from log_utils import (
     compose,
     derive,
     exclude,
+    histogram,
     include,
+    is_histogram,
     jsonl_sink,
     make_log_fn,
     maybe_transform,
@@ -123,13 +127,16 @@ def test_rewinding_a_log_cut_anywhere_loses_no_byte(tmp_path_factory, length, st
     assert "".join(path.read_text() for path in sorted(folder.iterdir(), reverse=True)).strip() == text.strip()
 
 
-def test_the_file_works_alone_with_no_packages(tmp_path):
-    shutil.copy(ROOT / "log_utils.py", tmp_path)
+@pytest.mark.parametrize("parts", [1, 2])
+def test_the_file_works_alone_with_no_packages(tmp_path, parts):
+    text = (ROOT / "log_utils.py").read_text()
+    (tmp_path / "log_utils.py").write_text(text if parts == 2 else text[: text.index("\n# Part 2:")])
     source = """
 import importlib.util
 from log_utils import *
 assert importlib.util.find_spec("torch") is None
-make_log_fn(print)(reduce_log(accum_log({"a": Mean(1, 3)}, {"a": Mean(5, 1), "b": 7})))
+log = accum_log({"a": Mean(1, 3)}, {"a": Mean(5, 1), "b": Collect(max, [2, 7]), "c": histogram([1, 2])})
+make_log_fn(jsonl_sink("."), compose(exclude("c"), maybe_transform("a", abs), print))(reduce_log(log))
 """
     assert Job([sys.executable, "-S", "-c", source], tmp_path, {}).finish() == "{'a': 2.0, 'b': 7.0}\n"
 
@@ -161,3 +168,186 @@ dist.destroy_process_group()
         expected | {"raised": 1},
         expected,
     ]
+
+
+@pytest.mark.parametrize("wrap", [torch.tensor, np.array, list])
+def test_collect_hands_over_copies_in_order_and_leaves_snapshots_alone(wrap):
+    calls, log = [], {}
+
+    def remember(whole):
+        calls.append(whole)
+        return len(whole)
+
+    for n in range(3000):  # deeper than Python may recurse
+        if n == 2:
+            snapshot = dict(log)
+        piece = wrap([n, -n])
+        accum_log(log, {"x": Collect(remember, piece)})
+        piece[0] = 7
+    assert "remember" in repr(log) and not calls
+    assert reduce_log(log) == {"x": 6000}
+    assert reduce_log(accum_log(snapshot, {"x": Collect(remember, wrap([]))})) == {"x": 4}
+    assert [type(whole) for whole in calls] == [type(wrap([]))] * 2
+    assert list(map(int, calls[0])) == [m for n in range(3000) for m in (n, -n)]
+
+
+def test_collect_takes_bf16_graphs_and_lone_values_to_scikit_learn():
+    metrics = pytest.importorskip("sklearn.metrics")
+    scores = torch.tensor([0.125, 0.5, 0.25, 0.75], requires_grad=True).bfloat16()
+    log = accum_log({}, {"auroc": Collect(metrics.roc_auc_score, [0, 0, 1], scores[:3])})
+    accum_log(log, {"auroc": Collect(metrics.roc_auc_score, 1, scores[3])})
+    assert reduce_log(log) == {"auroc": 0.75}
+
+
+def test_accumulating_never_reads_a_device():
+    value, log = torch.ones(3, device="meta"), {}  # reading a meta tensor raises
+    for _ in range(2):
+        accum_log(log, {"all": Collect(len, value, value[0]), "mean": Mean(value[0], value[1]), "sum": value})
+
+
+def one_class(values):
+    return pytest.importorskip("sklearn.metrics").roc_auc_score(values * 0, values)
+
+
+@pytest.mark.parametrize("fn", [one_class, lambda v: 1 / 0, lambda v: None, lambda v: "3", lambda v: v, "misfit"])
+def test_a_collect_without_a_number_is_left_out_with_one_warning(fn, capsys, recwarn, request):
+    key = request.node.name
+    log = {"other": 1, key: Collect(len if fn == "misfit" else fn, torch.ones(2))}
+    if fn == "misfit":
+        accum_log(log, {key: Collect(len, torch.ones(2, 2))})
+    assert reduce_log(log) == reduce_log(log) == {"other": 1}
+    (warning,) = capsys.readouterr().err.splitlines()
+    assert key in warning and not [w for w in recwarn if "class" in str(w.message)]
+
+
+def test_map_reaches_every_tensor():
+    one = torch.ones(())
+    log = {}
+    for _ in range(2):
+        accum_log(
+            log, {"mean": Mean(one, 2), "max": Max(one), "all": Collect(lambda a, b: sum(a) + sum(b), one, [one])}
+        )
+    tripled = {key: value.map(lambda part: 3 * part if torch.is_tensor(part) else part) for key, value in log.items()}
+    assert reduce_log(tripled) == {"mean": 3, "max": 3, "all": 12}
+    assert reduce_log(log) == {"mean": 1, "max": 1, "all": 4}
+
+
+@given(st.lists(st.floats() | st.sampled_from([0.0, 1.0, 1 + 2**-52, sys.float_info.max, -sys.float_info.max])))
+def test_a_histogram_counts_anything_into_strict_json(values):
+    result = histogram(values)
+    assert result == histogram(np.array(values)) == histogram(torch.tensor(values, dtype=torch.float64))
+    assert json.loads(json.dumps(result, allow_nan=False)) == result and is_histogram(result)
+    edges, finite = result["edges"], list(filter(math.isfinite, values))
+    assert edges == sorted(set(edges))
+    inside = [sum(a <= v < b or v == b == edges[-1] for v in finite) for a, b in itertools.pairwise(edges)]
+    assert result["counts"] == inside
+    assert (sum(inside), result["not_finite"]) == (len(finite), len(values) - len(finite))
+
+
+def test_a_histogram_agrees_with_numpy_and_passes_through_a_log(tmp_path):
+    values = torch.randn(50, 20, generator=torch.Generator().manual_seed(0), requires_grad=True)
+    counts, edges = np.histogram(values.detach().double(), 64)
+    log = {}
+    for half in values.chunk(2):
+        accum_log(log, {"latest": histogram(half), "whole": Collect(histogram, half)})
+    torch.save(reduce_log(log), tmp_path / "saved.pt")
+    result = torch.load(tmp_path / "saved.pt", weights_only=True)
+    assert result["whole"]["counts"] == counts.tolist() and result["whole"]["edges"] == pytest.approx(edges)
+    assert result["latest"] == histogram(list(values[25:]))
+    assert sum(histogram(values.bfloat16())["counts"]) == 1000
+
+
+def test_three_ranks_collect_unequal_amounts_and_call_once(fork):
+    (fork.folder / "ranks.py").write_text("""
+import json, torch, torch.distributed as dist
+from log_utils import *
+dist.init_process_group("gloo")
+rank, log, calls = dist.get_rank(), {}, []
+if rank:
+    for piece in torch.arange(1000.0 * rank**3).split(300):
+        accum_log(log, {"dot": Collect(lambda a, b: calls.append(1) or a.double() @ b.double(), piece, piece % 7)})
+    log |= {"misfit": Collect(len, torch.ones(1, rank)), "histogram": histogram([rank])}
+log["count"] = Collect(len, torch.ones(rank, 2) if rank else [])
+results = [reduce_log(log), reduce_log({"misfit": Collect(lambda v: 1 / 0, [1])}), len(calls)]
+with open(f"rank{rank}.json", "w") as file:
+    json.dump(results, file)
+dist.destroy_process_group()
+""")
+    output = fork.spawn(*TORCHRUN, "--standalone", "--nproc-per-node=3", "ranks.py").finish()
+    dot = sum(n * (n % 7) for count in (1000, 8000) for n in range(count))
+    expected = {"count": 3, "dot": dot, "histogram": histogram([1])}
+    for rank in range(3):
+        assert json.loads((fork.folder / f"rank{rank}.json").read_text()) == [expected, {}, rank == 1]
+    assert output.count("warning: misfit") == 1
+
+
+@pytest.mark.parametrize("value", [np.True_, np.uint8(200), np.int8(-100), np.float16(60000), np.uint64(2**63)])
+def test_numpy_values_do_not_wrap_around(value):
+    log = {}
+    for _ in range(2):
+        accum_log(log, {"plain": value, "sum": Sum(value), "array": np.array([value]), "mean": Mean(3, value)})
+    twice = 2 * value.item()
+    assert log.pop("array").tolist() == [twice] and log["mean"].weight == twice
+    assert reduce_log(log) == {"plain": twice, "sum": twice, "mean": 3}
+
+
+def test_none_text_lists_and_dicts_accumulate_as_one_expects():
+    first = {"none": None, "late": None, "early": Max(1), "text": "a", "list": [1], "deep": {"n": 1}}
+    second = {"none": None, "late": 2, "early": None, "text": "b", "list": [2], "deep": {"n": 2, "m": 5}}
+    log = accum_log({}, first | {"seen": Counter("aab")})
+    snapshot = dict(log)
+    accum_log(log, second | {"seen": Counter("bbc")})
+    assert (log["text"], log["list"], log["deep"]) == ("b", [1, 2], {"n": 3, "m": 5})
+    assert log["seen"].most_common() == [("b", 3), ("a", 2), ("c", 1)]
+    assert snapshot == first | {"seen": Counter("aab")} and first["deep"] == {"n": 1}
+    assert reduce_log(include("none", "late", "early")(log)) == {"late": 2, "early": 1}
+
+
+@pytest.mark.parametrize(
+    "pair",
+    [
+        (1, "a"),
+        (1, [1]),
+        (1, {"a": 1}),
+        (1, histogram([1])),
+        ({"a": 1}, histogram([1])),
+        ({"a": 1}, {"a": "b"}),
+        (torch.ones(2), torch.ones(3)),
+        (Collect(len, [1]), Collect(len, [1], [1])),
+    ],
+)
+def test_what_does_not_add_up_names_its_key(pair):
+    for old, new in (pair, pair[::-1]):
+        with pytest.raises((TypeError, ValueError), match="'culprit"):
+            accum_log({"culprit": old}, {"culprit": new})
+
+
+def test_the_file_sink_follows_its_path_makes_the_folder_and_writes_statistics_as_numbers(tmp_path):
+    class Moving:
+        def __fspath__(self):
+            return str(tmp_path / name / "run")
+
+    sink = jsonl_sink(Moving())
+    for name in "ab":
+        sink({name: Mean(2, 3), "deep": [Mean(1, 0)], "all": Collect(max, [4]), "bad": Collect(max, [])})
+    for name in "ab":
+        assert read_lines(tmp_path / name / "run/metrics.jsonl") == [{name: 2, "deep": [None], "all": 4, "bad": None}]
+    assert f"{Mean(2):.3f} {Mean(2)}" == "2.000 Mean(2.0)"
+
+
+def test_a_sink_in_the_middle_is_named_unless_the_next_stage_takes_none(tmp_path):
+    for after in (include("a"), derive("b", abs, "a"), jsonl_sink(tmp_path)):
+        with pytest.raises(TypeError, match=r"stage 2 of compose returned NoneType.*only the last may be a sink"):
+            compose(include("a"), print, after)({"a": 1})
+    assert compose(print, lambda record: record or "dropped")({"a": 1}) == "dropped"
+
+
+def test_transforms_survive_values_that_are_not_finite():
+    record = {"none": None, "large": 800, "zero": 0, "histogram": histogram([1])}
+    assert maybe_transform("*", math.exp)(record) == record | {"large": math.inf, "zero": 1}
+    assert maybe_transform("none", lambda v: 0 if v is None else v)(record)["none"] == 0
+    assert derive("new", math.exp, "large")(record)["new"] == math.inf
+    for fn in (math.log, lambda v: 1 / v, lambda v: round(v * math.inf)):
+        assert math.isnan(derive("new", fn, "zero")(record)["new"])
+    with pytest.raises(ValueError, match="could not convert"):  # a mistake is still seen
+        maybe_transform("*", float)({"text": "a"})
