@@ -9,16 +9,31 @@ import tarfile
 import threading
 import unicodedata
 import zipfile
+import zlib
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
-from PIL import Image
+import torch
+from PIL import Image, ImageOps
 
 import data
 from harness import ROOT, Job
 
 ORANGE = (250, 120, 10)
+
+
+@pytest.fixture(autouse=True)
+def fresh_start(tmp_path_factory, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
+    monkeypatch.setattr(data, "doubts", set())
+
+
+@pytest.fixture
+def opened(monkeypatch):
+    paths, open_image = [], Image.open
+    monkeypatch.setattr(Image, "open", lambda path, **options: paths.append(path) or open_image(path, **options))
+    return paths
 
 
 def build(source, **options):
@@ -151,13 +166,269 @@ def test_a_broken_image_is_named_and_no_usable_one_is_refused(tmp_path, capsys):
     assert capsys.readouterr().err.count(str(cut)) == 1
 
 
-def test_images_are_opened_only_when_asked_for(tmp_path, monkeypatch):
-    for n in range(20):
-        put(tmp_path / f"{n}.png")
-    opened, open_image = [], Image.open
-    monkeypatch.setattr(Image, "open", lambda path, **options: opened.append(path) or open_image(path, **options))
+def put_numbered(folder, count):
+    """Each image's grey level is its number."""
+    paths = [folder / f"{n:04d}.png" for n in range(count)]
+    for number, path in enumerate(paths):
+        put(path, Image.new("L", (4, 4), number % 256))
+    return paths
+
+
+def numbers(dataset, info):
+    return pixels(dataset, info)[:, 0, 0, 0].tolist()
+
+
+def test_training_images_are_opened_only_when_asked_for(tmp_path, opened):
+    put_numbered(tmp_path, 20)
     build(tmp_path)
     assert len(opened) == 1
+
+
+def test_the_stand_in_depends_on_the_files_alone(tmp_path):
+    paths = put_numbered(tmp_path / "train", 8)
+    (tmp_path / "val").mkdir()  # so that the training images stay in the order of their names
+    for number in (2, 3, 7):
+        paths[number].write_text("broken")
+    train, _, info = build(tmp_path)
+    for _ in range(100):
+        assert numbers(train, info) == [0, 1, 4, 4, 4, 5, 6, 0]
+    put_numbered(tmp_path / "train", 8)
+    assert numbers(train, info) == list(range(8))
+
+
+@pytest.mark.parametrize("split", ["train", "val"])
+def test_mostly_broken_images_are_refused(tmp_path, split):
+    put(tmp_path / "train/0000.png")
+    for path in put_numbered(tmp_path / split, 20)[1:]:
+        path.write_text("broken")
+    with pytest.raises(SystemExit, match=r"too many images cannot be read.*cannot identify"):
+        train, _, info = build(tmp_path)
+        pixels(train, info)
+
+
+def test_rare_broken_files_are_borne_and_a_lost_disk_is_noticed_soon(tmp_path, opened):
+    for path in put_numbered(tmp_path / "disk/train", 2000)[::30]:
+        path.write_text("broken")
+    train, _, info = build(tmp_path / "disk", image_size=4)
+    assert len(numbers(train, info)) == 2000
+    (tmp_path / "disk").rename(tmp_path / "gone")
+    opened.clear()
+    with pytest.raises(SystemExit, match=r"too many images cannot be read.*No such file"):
+        train[0]
+    assert len(opened) < 60
+
+
+def test_a_broken_validation_image_is_left_out_and_the_check_is_not_repeated(tmp_path, opened, capsys):
+    put(tmp_path / "train/a.png")
+    paths = put_numbered(tmp_path / "val", 10)
+    os.truncate(paths[3], 45)  # the header is whole
+    for reads in (11, 2):
+        opened.clear()
+        _, val, info = build(tmp_path)
+        assert len(set(opened)) == reads and capsys.readouterr().err.count(str(paths[3])) == 1
+        assert sorted(numbers(val, info)) == [0, 1, 2, 4, 5, 6, 7, 8, 9]
+
+    paths[5].write_text("broken")
+    with pytest.raises(SystemExit, match=r"0005\.png broke during the run"):
+        numbers(val, info)
+    assert sorted(numbers(*build(tmp_path)[1:])) == [0, 1, 2, 4, 6, 7, 8, 9]
+
+
+def test_validation_is_checked_without_a_cache_and_keeps_its_labels(tmp_path, monkeypatch):
+    for number, name in enumerate("abc"):
+        for split in ("train", "val"):
+            put(tmp_path / split / name / "1.png", Image.new("L", (4, 4), number))
+    (tmp_path / "val/b/1.png").write_text("broken")
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "val/b/1.png"))
+    _, val, _ = build(tmp_path)
+    assert sorted((image.getpixel((0, 0)), label) for image, label in (val[0], val[1])) == [(0, 0), (2, 2)]
+    assert len(val) == 2
+
+
+def noise(*shape):
+    return np.random.default_rng(0).integers(256, size=shape, dtype=np.uint8)
+
+
+def plain_pillow(path, size):
+    with Image.open(path) as file:
+        upright = ImageOps.exif_transpose(file).convert("RGBA")
+    flat = Image.alpha_composite(Image.new("RGBA", upright.size, "white"), upright).convert("RGB")
+    return np.asarray(ImageOps.fit(flat, (size, size)))
+
+
+def turned(orientation):
+    exif = Image.Exif()
+    exif[0x0112] = orientation
+    return exif
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+@pytest.mark.parametrize(("suffix", "channels"), [("jpg", 3), ("png", 4), ("png", 2), ("tif", 3), ("webp", 3)])
+def test_ordinary_images_are_exactly_as_plain_pillow_gives_them(tmp_path, suffix, channels, orientation):
+    path = tmp_path / f"a.{suffix}"
+    put(path, Image.fromarray(noise(301, 404, channels)), exif=turned(orientation))
+    train, _, info = build(tmp_path, image_size=12)
+    assert (pixels(train, info)[0] == plain_pillow(path, 12)).all()
+
+
+@pytest.mark.parametrize(("name", "tolerance"), [("a.jpg", 2), ("a.bmp", 0)])
+def test_a_photo_is_shrunk_as_it_is_read(tmp_path, monkeypatch, name, tolerance):
+    photo = Image.fromarray(noise(7, 9)).resize((2001, 1203), Image.Resampling.NEAREST)  # sharp edges show any shift
+    put(tmp_path / name, photo, exif=turned(6))
+    decoded, to_8_bits = [], data.to_8_bits
+    monkeypatch.setattr(data, "to_8_bits", lambda image, limits: decoded.append(image.size) or to_8_bits(image, limits))
+    train, _, info = build(tmp_path, image_size=16)
+    assert train[0][0].size == (16, 16) and decoded[0] == ((251, 151) if tolerance else photo.size)
+    assert abs(pixels(train, info)[0] - plain_pillow(tmp_path / name, 16)).max() <= tolerance
+
+
+def test_an_item_keeps_no_file_open(tmp_path):
+    put(tmp_path / "a.pgm", Image.new("L", (32, 32), 7))
+    train, _, _ = build(tmp_path)
+    before = len(os.listdir("/dev/fd"))
+    items = [train[0] for _ in range(20)]
+    assert len(os.listdir("/dev/fd")) < before + len(items)
+
+
+ORIENTATION_6 = struct.pack("<HHII", 0x0112, 3, 1, 6)
+RESOLUTION_AS_TEXT = struct.pack("<HHI4s", 0x011A, 2, 3, b"72")
+
+
+@pytest.mark.parametrize("suffix", ["jpg", "png", "webp"])
+@pytest.mark.parametrize(
+    ("tags", "turns"),
+    [(b"II*\0\x08\0\0\0\x02\0" + ORIENTATION_6 + RESOLUTION_AS_TEXT + bytes(4), -1), (b"no tags at all", 0)],
+)
+def test_odd_tags_do_not_break_an_image(tmp_path, capsys, suffix, tags, turns):
+    stored = np.kron([[0, 80], [160, 240]], np.ones((8, 8))).astype(np.uint8)
+    put(tmp_path / f"a.{suffix}", Image.fromarray(stored), exif=b"Exif\0\0" + tags, quality=100, lossless=True)
+    train, _, info = build(tmp_path, image_size=16)
+    assert abs(pixels(train, info)[0, ..., 0] - np.rot90(stored, turns)).max() <= 1
+    assert not capsys.readouterr().err
+
+
+RAMP = np.arange(256).reshape(16, 16)
+
+
+def write_tiff(path, values, white_is_zero=False):
+    """By hand, since Pillow writes only some of the types that it reads."""
+    tags = {256: 16, 257: 16, 258: 8 * values.itemsize, 262: int(not white_is_zero), 273: 8, 279: values.nbytes}
+    tags[339] = {"u": 1, "i": 2, "f": 3}[values.dtype.kind]
+    entries = b"".join(struct.pack("<HHII", tag, 4, 1, value) for tag, value in tags.items())
+    directory = struct.pack("<H", len(tags)) + entries + bytes(4)
+    path.write_bytes(b"II*\0" + struct.pack("<I", 8 + values.nbytes) + values.tobytes() + directory)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "low", "high", "is_guess"),
+    [
+        ("<f4", 0, 1, False),
+        ("<u2", 0, 65535, False),
+        ("<f4", -1, 1, True),
+        ("<f4", 0, 255, True),
+        ("<f4", 0, 65535, True),
+        ("<i4", 0, 255, True),
+        ("<i4", 0, 65535, True),
+        ("<i4", 0, 2**31 - 1, True),
+        ("<u4", 0, 2**32 - 1, True),
+        ("<i2", -32768, 32767, True),
+    ],
+)
+def test_deep_tiffs_keep_every_grey_level_and_a_guess_is_named_once(tmp_path, capsys, dtype, low, high, is_guess):
+    for name in ("a.tif", "b.tif"):
+        write_tiff(tmp_path / name, (low + RAMP * (high - low) / 255).astype(dtype))
+    train, _, info = build(tmp_path, image_size=16)
+    assert (pixels(train, info)[..., 0] == RAMP).all()
+    assert capsys.readouterr().err.count("--pixel-range") == is_guess
+
+
+def test_floats_that_overshoot_or_are_missing_and_tiffs_where_white_is_zero(tmp_path, capsys):
+    values = (RAMP / 255).astype("<f4")
+    values[0, 0], values[-1, -1] = np.nan, 1.04
+    write_tiff(tmp_path / "a.tif", values)
+    write_tiff(tmp_path / "b.tif", (65535 - RAMP * 257).astype("<u2"), white_is_zero=True)
+    train, _, info = build(tmp_path, image_size=16)
+    assert (pixels(train, info)[..., 0] == RAMP).all() and not capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("dtype", "low", "high"), [("<u2", 0, 4080), ("<f4", -1000, 3080)])
+@pytest.mark.parametrize("name", ["a.tif", "a.npy"])
+def test_a_doubtful_range_is_named_and_the_flag_settles_it(tmp_path, capsys, name, dtype, low, high):
+    values = (low + RAMP * (high - low) / 255).astype(dtype)
+    write_tiff(tmp_path / "a.tif", values)
+    np.save(tmp_path / "a.npy", values[None])
+    source = tmp_path / name if name == "a.npy" else tmp_path
+    try:
+        build(source)
+    except SystemExit as refusal:
+        print(refusal, file=sys.stderr)
+    assert "--pixel-range" in capsys.readouterr().err
+    train, _, info = build(source, image_size=16, pixel_range=(low, high))
+    assert (pixels(train, info)[..., 0] == RAMP).all() and not capsys.readouterr().err
+    with pytest.raises(SystemExit, match="two rising numbers"):
+        build(source, pixel_range=(high, low))
+
+
+def test_an_array_image_outside_the_guessed_range_is_named(tmp_path, capsys):
+    images = np.zeros((600, 4, 4))
+    images[1] = 200
+    np.save(tmp_path / "a.npy", images)
+    train, _, info = build(tmp_path / "a.npy")
+    pixels(train, info)
+    assert "image 1 of the array has values from 200 to 200" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("bits", "clear", "row", "other"),
+    [
+        (1, [0], bytes([0b01_000000]), 255),
+        (2, [1], bytes([0b01_10_0000]), 170),
+        (4, [3], bytes([0x35]), 85),
+        (8, [3], bytes([3, 5]), 5),
+        (16, [0x8080], struct.pack(">2H", 0x8080, 0x8081), 128),
+        (
+            16,
+            [0x1020, 0x3040, 0x5060],
+            struct.pack(">6H", 0x1020, 0x3040, 0x5060, 0x1020, 0x3040, 0x5061),
+            (16, 48, 80),
+        ),
+        (16, [16, 48, 80], struct.pack(">6H", 16, 48, 80, 0x1010, 0x3030, 0x5050), (16, 48, 80)),
+    ],
+)
+def test_a_pngs_transparent_colour_at_each_depth(tmp_path, bits, clear, row, other):
+    chunks = {
+        b"IHDR": struct.pack(">2I5B", 2, 2, bits, 0 if len(clear) == 1 else 2, 0, 0, 0),
+        b"tRNS": struct.pack(f">{len(clear)}H", *clear),
+        b"IDAT": zlib.compress(2 * (b"\0" + row)),
+        b"IEND": b"",
+    }
+    content = b"\x89PNG\r\n\x1a\n"
+    for name, body in chunks.items():
+        content += struct.pack(">I", len(body)) + name + body + struct.pack(">I", zlib.crc32(name + body))
+    (tmp_path / "a.png").write_bytes(content)
+    train, _, info = build(tmp_path, image_size=2)
+    left, right = pixels(train, info)[0, 0]
+    assert (left == 255).all() and (right == other).all()
+
+
+@pytest.mark.parametrize(("size", "checksum"), [(0, "92de0ce7"), (12, "fbe34021"), (100, "27b72b20")])
+def test_the_shapes_are_those_that_older_runs_trained_on(size, checksum):
+    train, val, info = data.build_datasets(data.DataConfig(image_size=size))
+    for _ in ("drawn", "remembered"):
+        items = [train[n] for n in range(0, 50_000, 499)] + [val[n] for n in range(5)]
+        batch = data.build_collate(data.DataConfig(), info)(items)
+        assert f"{zlib.crc32(batch['image'].numpy().tobytes() + batch['label'].numpy().tobytes()):08x}" == checksum
+        items[0][0].paste("red", (0, 0, 9, 9))  # an augmentation in place must not reach the next epoch
+
+
+def test_a_shape_is_drawn_once_for_all_workers(monkeypatch):
+    train, _, info = data.build_datasets(data.DataConfig())
+    collate = data.build_collate(data.DataConfig(), info)
+    (drawn,) = torch.utils.data.DataLoader(
+        train, batch_sampler=[range(10)], collate_fn=collate, num_workers=1, multiprocessing_context="fork"
+    )
+    monkeypatch.setattr(data, "draw_shape", None)
+    assert torch.equal(collate([train[n] for n in range(10)])["image"], drawn["image"])
 
 
 @pytest.mark.parametrize(
