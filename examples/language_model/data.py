@@ -24,6 +24,7 @@ MARKS = {
 class DataConfig:
     data: str  # a text file, in UTF-8, or in UTF-16 or UTF-32 with a byte-order mark
     context: int = 96  # most characters in a sequence
+    val_sequences: int = 2000  # most sequences validated on, out of the file's last twentieth
 
 
 def read_text(path: Path) -> str:
@@ -40,16 +41,18 @@ def read_text(path: Path) -> str:
 
 
 def build_datasets(config: DataConfig) -> tuple[list[str], list[str], dict[str, Any]]:
-    if config.context < 1:
-        raise SystemExit("error: --context must be at least 1")
-    text, pieces, start = read_text(Path(config.data).expanduser()), [], 0
+    if config.context < 1 or config.val_sequences < 0:
+        raise SystemExit("error: --context must be at least 1, and --val-sequences at least 0")
+    text = read_text(Path(config.data).expanduser())
+    pieces, start = [], 0
     while start < len(text):
         limit = start + config.context
         end = text.rfind("\n", start, limit) + 1 or limit
         pieces.append(text[start:end])
         start = end
     split = len(pieces) - len(pieces) // 20
-    return pieces[:split], pieces[split:], {"alphabet": sorted(set(text)), "checksum": f"{zlib.crc32(text.encode()):x}"}
+    info = {"alphabet": sorted(set(text)), "checksum": f"{zlib.crc32(text.encode()):x}"}
+    return pieces[:split], pieces[split : split + config.val_sequences], info
 
 
 def build_collate(config: DataConfig, info: dict[str, Any]) -> Callable[[list[str]], dict[str, torch.Tensor]]:
