@@ -1,0 +1,364 @@
+"""--cuda-graphs against eager passes: with a tape in the place of CUDA's capture, and on a GPU if there is one."""
+
+import copy
+import itertools
+import random
+import shutil
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from harness import DEVICE, ROOT, TESTS, assert_same_run, import_file
+from log_utils import Collect, Max, Mean, Statistic, Sum
+from plumbing import graphs
+from plumbing.seeds import seed_all
+from tape import TapeRecorder
+
+NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+OFF = "warning: --cuda-graphs is off from here on: "
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=NEEDS_GPU)])
+def device(request):
+    return torch.zeros((), device=request.param).device
+
+
+def wrap(net, device):
+    return graphs.graphed(net, device) if device.type == "cuda" else graphs.Graphed(net, TapeRecorder(device))
+
+
+@dataclass
+class Settings:
+    gain: float = 1.0
+
+
+class Net(nn.Module):
+    """`quirk(net, batch, hidden)` may change the hidden values, and do whatever else a model does."""
+
+    def __init__(self, quirk=None):
+        super().__init__()
+        self.quirk = quirk
+        self.settings = Settings()
+        self.first = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Dropout(0.3))
+        self.twice, self.tied, self.unused = (nn.Linear(8, 8) for _ in range(3))
+        self.tied.weight = self.twice.weight
+        self.teacher = nn.Parameter(torch.zeros(8), requires_grad=False)
+        self.register_buffer("total", torch.zeros(()))
+        self.register_buffer("earlier", torch.zeros(()))
+        self.calls = 0
+
+    def forward(self, batch):
+        hidden = self.first(batch["x"])
+        hidden = self.quirk(self, batch, hidden) if self.quirk else hidden
+        errors = self.tied(self.twice(hidden).tanh()).float().square().mean(1) * self.settings.gain
+        loss = errors.mean()
+        return {
+            "same": loss,
+            "loss": loss,
+            "weight": (batch["x"] > 0).sum(),
+            "spread": errors.std(),
+            "rows": len(errors),
+            "items": Sum(len(errors)),
+            "worst": Max(errors.max()),
+            "mean": Mean(errors[0], batch["x"].abs().sum()),
+            "median": Collect(torch.median, errors),
+        }
+
+
+def batch_of(number, rows=6):
+    return {"x": torch.randn(rows, 4, generator=torch.Generator().manual_seed(number))}
+
+
+def train(model, net, device, steps=3, make=batch_of, dtype=None, before_step=None):
+    """Two micro-batches in a step. Returns all that there is to see, read only at the end, as a log would be."""
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    outputs, draws = [], []
+    for step in range(steps):
+        if before_step:
+            before_step(model, step)
+        optimizer.zero_grad()
+        for number in (2 * step, 2 * step + 1):
+            batch = {key: value.to(device) if key == "x" else value for key, value in make(number).items()}
+            seed_all(0, number, 1)
+            with torch.autocast(device.type, dtype, enabled=dtype is not None):
+                outputs.append(net(batch))
+            penalty = 0.01 * next(model.parameters()).square().sum()
+            ((outputs[-1]["loss"] + penalty) * (number + 1) / 8).backward()
+            draws.append([torch.rand((), device=device), random.random(), np.random.rand()])
+        optimizer.step()
+    numbers = [{k: float(v) if isinstance(v, Statistic) else v for k, v in output.items()} for output in outputs]
+    gradients = {name: parameter.grad for name, parameter in model.named_parameters()}
+    return {"outputs": numbers, "draws": draws, "state": model.state_dict(), "gradients": gradients}
+
+
+def race(model, device, **options):
+    """Trains a copy eagerly, and the model with graphs, to the same bits. Returns how many calls ran no Python."""
+    twin = copy.deepcopy(model.to(device))
+    net = wrap(model, device)
+    events = []
+    net.register_forward_pre_hook(lambda *_: events.append("call"))
+    model.register_forward_pre_hook(lambda *_: events.append("python"))
+    torch.testing.assert_close(
+        train(model, net, device, **options), train(twin, twin, device, **options), rtol=0, atol=0, equal_nan=True
+    )
+    return list(itertools.pairwise([*events, "call"])).count(("call", "call"))
+
+
+def test_without_a_gpu_it_says_so_and_does_nothing(capsys):
+    net = Net()
+    assert graphs.graphed(net, torch.device("cpu")) is net
+    assert capsys.readouterr().out == "--cuda-graphs does nothing without a GPU\n"
+
+
+@pytest.mark.parametrize("dtype", [None, torch.bfloat16, torch.float16])
+def test_replays_train_as_eager_passes_do(device, dtype, capsys):
+    assert race(Net(), device, steps=6, dtype=dtype) == 8  # all but the checks, at uses 1, 2, 3 and 10
+    assert not capsys.readouterr().out
+
+
+def test_the_shipped_model_is_replayed(device, capsys):
+    shipped = import_file(ROOT / "model.py")
+    info = {"image_size": 8, "channels": 3, "classes": "ab"}
+    model = shipped.build_model(shipped.ModelConfig(width=16, depth=1), info)
+    forward = type(model).forward
+    type(model).forward = lambda self, batch: forward(
+        self, {"image": batch["x"], "label": batch["x"][:, 0, 0, 0].long()}
+    )
+    assert race(model, device, make=lambda n: {"x": torch.full((4, 3, 8, 8), n / 4)}) == 3
+    assert not capsys.readouterr().out
+
+
+def replace_buffers(net, batch, hidden):
+    net.earlier = net.total
+    net.total = net.total + hidden.detach().mean()
+    return hidden + net.earlier - net.total
+
+
+def move_the_teacher(net, batch, hidden):
+    net.teacher.lerp_(net.twice.bias.detach(), 0.5)
+    return hidden + net.teacher
+
+
+def recompute(net, batch, hidden):
+    return checkpoint(net.twice, hidden, use_reentrant=False, preserve_rng_state=False)
+
+
+def fill_a_cache(net, batch, hidden):
+    if not hasattr(net, "table"):
+        net.table = torch.arange(8, device=hidden.device)
+    return hidden + net.table
+
+
+@pytest.mark.parametrize(
+    ("quirk", "replays"), [(replace_buffers, 5), (move_the_teacher, 5), (recompute, 5), (fill_a_cache, 4)]
+)
+def test_what_a_graph_can_repeat_is_replayed(device, quirk, replays, capsys):
+    assert race(Net(quirk), device, steps=4) == replays
+    assert not capsys.readouterr().out
+
+
+def count_calls(net, batch, hidden):
+    net.calls += 1
+    return hidden * net.calls
+
+
+def grow_a_buffer(net, batch, hidden):
+    net.total = torch.cat([net.total.flatten(), hidden.detach()[0]])
+    return hidden + net.total.mean()
+
+
+def replace_the_teacher(net, batch, hidden):
+    net.teacher.data = net.teacher.lerp(net.twice.bias.detach(), 0.5)
+    return hidden + net.teacher
+
+
+def hide_a_parameter(net, batch, hidden):
+    return hidden + net.hidden[0]
+
+
+def fail_in_capture(net, batch, hidden):
+    if hidden.is_cuda and torch.cuda.is_current_stream_capturing():
+        torch.cuda.synchronize()  # spoils the capture for CUDA itself
+    if torch.utils._python_dispatch.is_in_torch_dispatch_mode():
+        raise RuntimeError("operation not permitted when stream is capturing")
+    return hidden
+
+
+@pytest.mark.parametrize(
+    ("quirk", "cause"),
+    [
+        (lambda net, batch, hidden: hidden * random.random(), "draws from random on the CPU"),
+        (lambda net, batch, hidden: hidden * np.random.rand(), "draws from numpy on the CPU"),
+        (lambda net, batch, hidden: hidden if hidden.sum() > 0 else -hidden, "synchronizing"),
+        (count_calls, "a pass sets model.calls"),
+        (grow_a_buffer, "a pass sets model.total"),
+        (replace_the_teacher, "a pass sets model.teacher"),
+        (hide_a_parameter, "the gradient of unused.bias differs"),
+        (fail_in_capture, "capturing"),
+    ],
+)
+def test_what_it_cannot_repeat_is_named_and_runs_eagerly(device, quirk, cause, capsys):
+    model = Net(quirk)
+    model.hidden = [model.unused.bias]
+    assert race(model, device) == 0
+    (line,) = capsys.readouterr().out.splitlines()
+    assert line.startswith(OFF) and cause in line
+
+
+@NEEDS_GPU
+def test_a_draw_from_torch_on_the_cpu_is_named(capsys):
+    assert race(Net(lambda net, batch, hidden: hidden * torch.rand(())), torch.device("cuda", 0)) == 0
+    assert "draws from torch on the CPU" in capsys.readouterr().out
+
+
+def test_an_object_in_the_batch_is_named(device, capsys):
+    model = Net(lambda net, batch, hidden: hidden * float(batch["gain"][0]))
+    assert race(model, device, make=lambda n: batch_of(n) | {"gain": np.array([n])}) == 0
+    assert "the batch holds a ndarray" in capsys.readouterr().out
+
+
+def test_an_unknown_output_is_dropped_rather_than_stale(device):
+    model = Net().to(device)
+    model.register_forward_hook(
+        lambda _, args, output: output | {"law": torch.distributions.Distribution(validate_args=False)}
+    )
+    assert wrap(model, device)({"x": batch_of(0)["x"].to(device)})["law"] is None
+
+
+class ScaleGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, values, gain):
+        ctx.gain = gain
+        return values.clone()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.gain, None
+
+
+@pytest.mark.parametrize("part", ["loss", "gradient", "tensor", "number", "statistic", "buffer"])
+def test_a_value_from_outside_the_model_is_caught_at_the_next_check(device, part, capsys):
+    outside = SimpleNamespace(**dict.fromkeys(["loss", "gradient", "tensor", "number", "statistic", "buffer"], 1.0))
+
+    def quirk(net, batch, hidden):
+        net.total += outside.buffer
+        return ScaleGradient.apply(hidden, outside.gradient)
+
+    def add_outputs(_, args, output):
+        loss = output["loss"]
+        extras = {"tensor": loss * outside.tensor, "number": outside.number, "statistic": Max(loss * outside.statistic)}
+        return output | extras | {"loss": loss + outside.loss}
+
+    model = Net(quirk)
+    model.register_forward_hook(add_outputs)
+    race(model, device, before_step=lambda _, step: setattr(outside, part, 1.1 if step else 1.0))
+    name = {"gradient": "the gradient of first.0.weight", "buffer": "the new value of model.total"}
+    (line,) = capsys.readouterr().out.splitlines()
+    assert line.startswith(OFF + name.get(part, f"the output {part!r}")) and "replays" not in line
+
+
+@pytest.mark.parametrize(("change", "caught", "doubtful"), [(5, 10, 6), (11, 100, 89), (1001, 2000, 999)])
+def test_a_late_change_is_caught_late_and_says_so(device, change, caught, doubtful, capsys):
+    uses = [0]
+    model = nn.Linear(1, 1, device=device)
+    model.register_forward_hook(lambda _, args, output: {"loss": output.sum() + (uses[0] >= change)})
+    net = wrap(model, device)
+    while not (printed := capsys.readouterr().out) and uses[0] <= caught:
+        uses[0] += 1
+        net(torch.ones(1, device=device))["loss"].backward()
+    assert uses[0] == caught and f"the {doubtful} replays since the last check may have been wrong" in printed
+
+
+def test_rounding_and_overflow_raise_no_alarm():
+    gradient = torch.tensor([1.0, torch.inf, torch.nan])
+    eager = {"the gradient of a": gradient, "the gradient of b": torch.tensor(1e-8)}
+    graphs.compare(eager, {"the gradient of a": gradient * 1.004, "the gradient of b": torch.tensor(-1e-8)}, 0)
+    with pytest.raises(graphs.NoGraph):
+        graphs.compare(eager, eager | {"the gradient of a": gradient.nan_to_num(0, 0)}, 0)
+
+
+def test_each_shape_and_python_value_gets_its_graph(device, capsys):
+    model = Net(lambda net, batch, hidden: hidden * batch["gain"])
+    assert race(model, device, steps=8, make=lambda n: batch_of(n, 5 + n % 2) | {"gain": n // 2 % 2}) == 4
+    assert not capsys.readouterr().out
+
+
+def test_further_shapes_run_eagerly_with_one_warning(device, capsys):
+    assert race(Net(), device, steps=20, make=lambda n: batch_of(n, 2 + n % 10)) == 8  # the fourth use of eight
+    (line,) = capsys.readouterr().out.splitlines()
+    assert "has its 8 graphs, but the batch still varies" in line
+
+
+def test_an_attribute_that_never_settles_is_named(device, capsys):
+    race(Net(), device, steps=10, before_step=lambda model, step: setattr(model.settings, "gain", 1 / (1 + step)))
+    assert "model.settings still varies" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("change", "replays"),
+    [
+        (lambda model: model.twice.bias.requires_grad_(), 6),
+        (lambda model: model.first.requires_grad_(False), 6),
+        (lambda model: model.first.eval(), 6),
+        (lambda model: setattr(model.first[2], "p", 0.6), 6),
+        (lambda model: setattr(model.settings, "gain", 0.5), 6),
+        (lambda model: setattr(model, "total", model.total + 1), 6),
+        (lambda model: setattr(model.tied.bias, "data", model.tied.bias + 1), 6),
+        (lambda model: model.load_state_dict({k: v * 2 for k, v in model.state_dict().items()}), 8),
+    ],
+)
+def test_a_change_to_the_model_between_steps_takes_effect_at_once(device, change, replays, capsys):
+    model = Net(replace_buffers)
+    model.twice.bias.requires_grad_(False)
+    assert race(model, device, steps=6, before_step=lambda model, step: step == 3 and change(model)) == replays
+    assert not capsys.readouterr().out
+
+
+def test_two_calls_may_share_a_backward_pass(device):
+    model = Net().to(device)
+    twin = copy.deepcopy(model)
+    for net in (wrap(model, device), twin):
+        seed_all(0, 0, 1)
+        losses = [net({"x": batch_of(number)["x"].to(device)})["loss"] for number in range(2)]
+        (losses[0] + 2 * losses[1]).backward()
+    torch.testing.assert_close([p.grad for p in model.parameters()], [p.grad for p in twin.parameters()])
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda output, _: (output["loss"] + output["spread"]).backward(),
+        lambda output, _: [output["loss"].backward(retain_graph=True) for _ in range(2)],
+        lambda output, weight: torch.autograd.grad(output["loss"], weight, create_graph=True),
+    ],
+)
+def test_a_backward_pass_that_was_not_captured_raises(device, use):
+    model = Net().to(device)
+    output = wrap(model, device)({"x": batch_of(0)["x"].to(device)})
+    with pytest.raises(RuntimeError, match="one plain backward pass"):
+        use(output, model.twice.weight)
+
+
+@pytest.mark.slow
+def test_a_compiled_model_is_compiled_once_and_replayed(device, capsys):
+    compilations = []
+
+    def backend(graph, inputs):
+        compilations.append(graph)
+        return torch._dynamo.lookup_backend("inductor" if device.type == "cuda" else "aot_eager")(graph, inputs)
+
+    torch.compiler.reset()
+    model = Net().to(device)
+    twin = copy.deepcopy(model)
+    expected = train(twin, torch.compile(twin, backend=backend), device)
+    needed = len(compilations)
+    net = wrap(torch.compile(model, backend=backend), device)
+    torch.testing.assert_close(train(model, net, device), expected, rtol=0, atol=0)
+    assert len(compilations) == needed
+    assert [graph.uses for graph in net.graphs.values()] == [6]
+    assert not capsys.readouterr().out
