@@ -3,21 +3,21 @@
 import copy
 import itertools
 import random
-import shutil
+from collections import deque
 from dataclasses import dataclass
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+from tape import TapeRecorder
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from harness import DEVICE, ROOT, TESTS, assert_same_run, import_file
+from harness import ROOT, import_file
 from log_utils import Collect, Max, Mean, Statistic, Sum
-from plumbing import graphs
+from plumbing import graph_checks, graphs
 from plumbing.seeds import seed_all
-from tape import TapeRecorder
 
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 OFF = "warning: --cuda-graphs is off from here on: "
@@ -51,6 +51,7 @@ class Net(nn.Module):
         self.register_buffer("total", torch.zeros(()))
         self.register_buffer("earlier", torch.zeros(()))
         self.calls = 0
+        self.recent = deque(maxlen=3)
 
     def forward(self, batch):
         hidden = self.first(batch["x"])
@@ -167,6 +168,16 @@ def count_calls(net, batch, hidden):
     return hidden * net.calls
 
 
+def count_in_settings(net, batch, hidden):
+    net.settings.gain *= 0.9
+    return hidden
+
+
+def keep_a_queue(net, batch, hidden):
+    net.recent.append(hidden.detach().mean())
+    return hidden + sum(net.recent)
+
+
 def grow_a_buffer(net, batch, hidden):
     net.total = torch.cat([net.total.flatten(), hidden.detach()[0]])
     return hidden + net.total.mean()
@@ -196,6 +207,8 @@ def fail_in_capture(net, batch, hidden):
         (lambda net, batch, hidden: hidden * np.random.rand(), "draws from numpy on the CPU"),
         (lambda net, batch, hidden: hidden if hidden.sum() > 0 else -hidden, "synchronizing"),
         (count_calls, "a pass sets model.calls"),
+        (count_in_settings, "a pass sets model.settings.gain"),
+        (keep_a_queue, "a pass sets model.recent"),
         (grow_a_buffer, "a pass sets model.total"),
         (replace_the_teacher, "a pass sets model.teacher"),
         (hide_a_parameter, "the gradient of unused.bias differs"),
@@ -222,12 +235,43 @@ def test_an_object_in_the_batch_is_named(device, capsys):
     assert "the batch holds a ndarray" in capsys.readouterr().out
 
 
-def test_an_unknown_output_is_dropped_rather_than_stale(device):
+def test_an_object_in_the_output_is_named(device, capsys):
     model = Net().to(device)
-    model.register_forward_hook(
-        lambda _, args, output: output | {"law": torch.distributions.Distribution(validate_args=False)}
-    )
-    assert wrap(model, device)({"x": batch_of(0)["x"].to(device)})["law"] is None
+    model.register_forward_hook(lambda _, args, output: output | {"pieces": iter([output["loss"]])})
+    output = wrap(model, device)({"x": batch_of(0)["x"].to(device)})
+    assert next(output["pieces"]) is output["loss"]
+    assert "holds a list_iterator" in capsys.readouterr().out
+
+
+def test_a_parameter_of_a_special_class_is_named(device, capsys):
+    class Sharded(nn.Parameter):
+        pass
+
+    model = Net()
+    model.teacher = Sharded(torch.zeros(8), requires_grad=False)
+    assert race(model, device) == 0
+    assert "teacher is a Sharded" in capsys.readouterr().out
+
+
+def test_a_number_that_is_kept_in_a_tensor_on_the_host_is_watched():
+    model = Net()
+    model.temperature = torch.tensor(1.0)  # model.to() leaves it where it is
+    before = graph_checks.describe_model(model, torch.device("cuda"))
+    model.temperature *= 0.5
+    after = graph_checks.describe_model(model, torch.device("cuda"))
+    assert graph_checks.first_change(before, after) == "model.temperature"
+
+
+def test_a_cache_may_grow_with_each_shape(device, capsys):
+    def quirk(net, batch, hidden):
+        if len(net.table) < len(hidden):
+            net.table = torch.arange(len(hidden), device=hidden.device)
+        return hidden + net.table[: len(hidden), None]
+
+    model = Net(quirk)
+    model.table = []
+    assert race(model, device, steps=6, make=lambda n: batch_of(n, 4 + n // 6)) == 4  # uses 4 and 5 of two graphs
+    assert not capsys.readouterr().out
 
 
 class ScaleGradient(torch.autograd.Function):
@@ -277,9 +321,10 @@ def test_a_late_change_is_caught_late_and_says_so(device, change, caught, doubtf
 def test_rounding_and_overflow_raise_no_alarm():
     gradient = torch.tensor([1.0, torch.inf, torch.nan])
     eager = {"the gradient of a": gradient, "the gradient of b": torch.tensor(1e-8)}
-    graphs.compare(eager, {"the gradient of a": gradient * 1.004, "the gradient of b": torch.tensor(-1e-8)}, 0)
-    with pytest.raises(graphs.NoGraph):
-        graphs.compare(eager, eager | {"the gradient of a": gradient.nan_to_num(0, 0)}, 0)
+    rounded = {"the gradient of a": gradient * 1.004, "the gradient of b": torch.tensor(-1e-8)}
+    assert graph_checks.first_difference(eager, rounded) is None
+    finite = eager | {"the gradient of a": gradient.nan_to_num(0, 0)}
+    assert graph_checks.first_difference(eager, finite) == "the gradient of a"
 
 
 def test_each_shape_and_python_value_gets_its_graph(device, capsys):
@@ -291,12 +336,12 @@ def test_each_shape_and_python_value_gets_its_graph(device, capsys):
 def test_further_shapes_run_eagerly_with_one_warning(device, capsys):
     assert race(Net(), device, steps=20, make=lambda n: batch_of(n, 2 + n % 10)) == 8  # the fourth use of eight
     (line,) = capsys.readouterr().out.splitlines()
-    assert "has its 8 graphs, but the batch still varies" in line
+    assert "has its 8 graphs, but batch.x still varies" in line
 
 
 def test_an_attribute_that_never_settles_is_named(device, capsys):
     race(Net(), device, steps=10, before_step=lambda model, step: setattr(model.settings, "gain", 1 / (1 + step)))
-    assert "model.settings still varies" in capsys.readouterr().out
+    assert "model.settings.gain still varies" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(
@@ -307,13 +352,16 @@ def test_an_attribute_that_never_settles_is_named(device, capsys):
         (lambda model: model.first.eval(), 6),
         (lambda model: setattr(model.first[2], "p", 0.6), 6),
         (lambda model: setattr(model.settings, "gain", 0.5), 6),
+        (lambda model: model.twice.register_forward_hook(lambda _, args, output: output * 2), 6),
+        (lambda model: model.gains.fill(0.5), 6),
         (lambda model: setattr(model, "total", model.total + 1), 6),
         (lambda model: setattr(model.tied.bias, "data", model.tied.bias + 1), 6),
         (lambda model: model.load_state_dict({k: v * 2 for k, v in model.state_dict().items()}), 8),
     ],
 )
 def test_a_change_to_the_model_between_steps_takes_effect_at_once(device, change, replays, capsys):
-    model = Net(replace_buffers)
+    model = Net(lambda net, batch, hidden: replace_buffers(net, batch, hidden) * net.gains[0])
+    model.gains = np.ones(1)
     model.twice.bias.requires_grad_(False)
     assert race(model, device, steps=6, before_step=lambda model, step: step == 3 and change(model)) == replays
     assert not capsys.readouterr().out
@@ -361,4 +409,22 @@ def test_a_compiled_model_is_compiled_once_and_replayed(device, capsys):
     torch.testing.assert_close(train(model, net, device), expected, rtol=0, atol=0)
     assert len(compilations) == needed
     assert [graph.uses for graph in net.graphs.values()] == [6]
+    assert not capsys.readouterr().out
+
+
+def test_a_recompiled_model_may_round_differently(device, capsys):
+    def backend(graph, inputs):
+        gain = next(gains)  # stands for the rounding of other kernels
+        return lambda *args: [output * gain for output in graph(*args)]
+
+    class Tiny(nn.Linear):
+        def forward(self, batch):
+            return {"loss": (batch @ self.weight.T).sum()}
+
+    gains = iter([1.0, 1.004])
+    torch.compiler.reset()
+    net = wrap(torch.compile(Tiny(2, 1, device=device), backend=backend), device)
+    for rows in (3, 4, 3, 4):
+        net(torch.ones(rows, 2, device=device))["loss"].backward()
+    assert [graph.uses for graph in net.graphs.values()] == [2, 2]
     assert not capsys.readouterr().out
