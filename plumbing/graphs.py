@@ -157,6 +157,8 @@ class Graphed(nn.Module):
         for name, parameter in self.net.named_parameters():
             if not is_dense(parameter):
                 raise NoGraph(f"{name} is a {type(parameter).__name__}, not an ordinary parameter")
+        if any(isinstance(module, nn.RNNBase) for module in self.net.modules()):
+            raise NoGraph("an nn.LSTM, nn.GRU or nn.RNN would move its weights during the capture")
         if WORLD_SIZE > 1:
             with torch.compiler.set_stance("force_eager"), NoCollectives():
                 trial(self.net, self.net, batch, self.device)

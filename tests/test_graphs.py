@@ -253,6 +253,13 @@ def test_a_parameter_of_a_special_class_is_named(device, capsys):
     assert "teacher is a Sharded" in capsys.readouterr().out
 
 
+def test_a_recurrent_layer_is_named(device, capsys):
+    model = Net(lambda net, batch, hidden: net.memory(hidden)[0])
+    model.memory = nn.GRU(8, 8)
+    assert race(model, device) == 0
+    assert "nn.GRU" in capsys.readouterr().out
+
+
 def test_a_number_that_is_kept_in_a_tensor_on_the_host_is_watched():
     model = Net()
     model.temperature = torch.tensor(1.0)  # model.to() leaves it where it is
