@@ -138,18 +138,18 @@ def check_config(cfg: Any) -> Any:
     return cfg
 
 
-def fit_micro_batch_size(cfg: Any, resuming: bool) -> int:
+def fit_micro_batch_size(cfg: Any, resuming: bool, processes: int = WORLD_SIZE) -> int:
     """Every rank needs a micro-batch, since its backward pass is what joins the all-reduce."""
-    if cfg.batch_size < WORLD_SIZE:
-        fail(f"{WORLD_SIZE} processes need a --batch-size of at least {WORLD_SIZE}")
-    largest = (cfg.batch_size - 1) // (WORLD_SIZE - 1) if WORLD_SIZE > 1 else math.inf
-    share = int(min(math.ceil(cfg.batch_size / WORLD_SIZE), largest))
+    if cfg.batch_size < processes:
+        fail(f"{processes} processes need a --batch-size of at least {processes}")
+    largest = (cfg.batch_size - 1) // (processes - 1) if processes > 1 else math.inf
+    share = int(min(math.ceil(cfg.batch_size / processes), largest))
     size = cfg.micro_batch_size or share
     if cfg.batch_size > size * MOST_MICRO_BATCHES:
         fail(f"a step holds at most {MOST_MICRO_BATCHES:,} micro-batches; raise --micro-batch-size")
     if size <= largest or cfg.eval_only:
         return size
-    problem = f"--micro-batch-size {size} makes fewer micro-batches than the {WORLD_SIZE} processes"
+    problem = f"--micro-batch-size {size} makes fewer micro-batches than the {processes} processes"
     if not resuming:
         fail(f"{problem}; use --micro-batch-size {share}")
     say(f"{problem}; it is now {share}, so the random draws differ from here on")

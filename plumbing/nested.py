@@ -91,12 +91,45 @@ def local(tensor: Any) -> Tensor:
     return tensor.detach().to_local() if is_sharded(tensor) else tensor
 
 
+def memory_of(tensor: Tensor) -> Any:
+    """The same for two names of one tensor, as tied weights are."""
+    if not is_dense(tensor) or not tensor.numel():
+        return id(tensor)
+    return tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+
+
+def is_float(value: Any) -> bool:
+    return isinstance(value, Tensor) and (value.is_floating_point() or value.is_complex())
+
+
+def is_finite(tensor: Tensor) -> bool:
+    """Of this rank's part. A finite sum settles it, many times faster than a look at each value."""
+    tensor = local(tensor).detach()
+    if not is_dense(tensor) or tensor.itemsize == 1:  # torch can do little with these
+        return True
+    return bool(tensor.sum().isfinite() or tensor.isfinite().all())
+
+
+def checksum(value: Any) -> int:
+    """Like fingerprint, but it adds up each tensor's bits where they lie. Sharded tensors are left out."""
+
+    def add_up(leaf: Any) -> Any:
+        if not isinstance(leaf, Tensor):
+            return leaf
+        if not is_dense(leaf):
+            return None
+        kind = {1: torch.int8, 2: torch.int16}.get(leaf.itemsize, torch.int32)
+        return leaf.numel(), int(leaf.detach().flatten().contiguous().view(kind).sum(dtype=kind))
+
+    return fingerprint([add_up(leaf) for leaf in leaves(value)])
+
+
 def fingerprint(value: Any) -> int:
     """A checksum of the content, the same in every process. Objects of unknown kinds count by their type alone."""
-    checksum = 0
+    crc = 0
     for leaf in leaves(value):
-        checksum = zlib.crc32(content_of(leaf), checksum)
-    return checksum
+        crc = zlib.crc32(content_of(leaf), crc)
+    return crc
 
 
 def content_of(leaf: Any) -> bytes:

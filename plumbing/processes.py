@@ -22,6 +22,7 @@ from plumbing.ranks import RANK, WORLD_SIZE
 from plumbing.workers import close_loaders, ignore_stop_signals, kill_loader_workers
 
 DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.ENOTDIR, errno.EEXIST)
+PATH_ERRORS = (errno.ENAMETOOLONG, errno.EISDIR, errno.ELOOP)
 TELLING_SECONDS = 10  # how long a rank that refuses waits for the others to hear of it
 
 
@@ -152,7 +153,7 @@ def explain(error: BaseException) -> str | None:
     if not isinstance(error, (OSError, RuntimeError)):
         return None
     for cause in (error, error.__context__):  # torch.save hides an OSError behind its own
-        if isinstance(cause, OSError) and cause.errno in DISK_ERRORS:
+        if isinstance(cause, OSError) and cause.errno in DISK_ERRORS + PATH_ERRORS:
             return f"error: {cause}; make room or mend the path, then run again. Earlier checkpoints are whole."
     if "gloo/transport" not in str(error):
         return None

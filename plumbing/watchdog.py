@@ -48,16 +48,12 @@ class Watchdog:
         self.reason = self.failure = ""
         self.idle_seconds = 0.0
         self.interruptible = False
+        self.before_exit: Callable[[], Any] = lambda: None  # at a hang
         for number in STOP_SIGNALS:
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as nohup leaves it
                 signal.signal(number, self.on_signal)
         atexit.register(kill_loader_workers)
         threading.Thread(target=self.watch, daemon=True).start()
-
-    @property
-    def in_a_hurry(self) -> bool:
-        """There is time to save, but not to evaluate."""
-        return self.stop > 0 or bool(self.failure)
 
     @property
     def is_overdue(self) -> bool:
@@ -88,9 +84,11 @@ class Watchdog:
             if UNDER_TORCHRUN and os.getppid() != PARENT:  # orphans would keep the folder locked
                 os.kill(os.getpid(), signal.SIGTERM)
         with suppress(OSError):
-            print(f"error: rank {RANK} made no progress within --timeout {self.timeout:g}; it is here:", file=sys.stderr)
+            cause = f"rank {RANK} made no progress within --timeout {self.timeout:g}"
+            print(f"error: {cause}; it is here:", file=sys.stderr)
             faulthandler.dump_traceback()
         show_worker_stacks()
+        self.before_exit()
         kill_loader_workers()
         os._exit(1)
 
@@ -107,6 +105,18 @@ class Watchdog:
             self.failure = next(filter(None, from_every_rank(failures[:1])), [""])[0]
         self.stop = number or (NO_SIGNAL if requests else 0)
         return self.stop
+
+    def must_hurry(self) -> bool:
+        """Votes. After a signal or a failure there is time to save, but not to evaluate."""
+        return self.vote() > 0 or bool(self.failure)
+
+    def give_up_on_loader(self) -> None:
+        show_worker_stacks()
+        kill_loader_workers()
+        stop_with_error(
+            f"a loader worker of rank {RANK} made no progress within --timeout {self.timeout:g}, at the place shown "
+            "above; mend the data, or raise --timeout"
+        )
 
     def finish(self) -> int:
         """Stops watching, and returns the exit code."""

@@ -112,6 +112,7 @@ class Fork:
         folder.mkdir(exist_ok=True)
         for path in (ROOT / "train.py", ROOT / "log_utils.py", task / "model.py", task / "data.py"):
             shutil.copy(path, folder)
+        shutil.copytree(ROOT / "plumbing", folder / "plumbing", dirs_exist_ok=True)
 
     def spawn(self, *command, **env):
         self.jobs.append(Job(command, self.folder, env))

@@ -1,0 +1,145 @@
+"""The things that a checkpoint holds: gathering their state dicts from the ranks, and loading them again."""
+
+import io
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from log_utils import Record
+from plumbing.checkpoint_files import check_loadable
+from plumbing.console import fail, say, warn
+from plumbing.nested import checksum, is_finite, is_float, map_leaves
+from plumbing.optimizers import follows_the_step, parameters_of, replay, settings_of, with_changes, with_settings
+from plumbing.ranks import RANK, WORLD_SIZE, from_every_rank
+from plumbing.weights import RUNNING_STATISTICS, buffer_places, fit_buffers, is_average
+
+RESERVED = {"format", "step", "record", "score", "config", "info", "examples", "kept", "settled", "ranks", "path"}
+LOOPS_OWN = ("batches", "bad_steps", "scaler")  # alike on all ranks, and right as they are built if a file lacks them
+
+
+def is_weights(part: Any) -> bool:
+    return isinstance(part, nn.Module) or is_average(part)
+
+
+def non_finite_names(weights: Record) -> set[str]:
+    return {name for name, value in weights.items() if is_float(value) and not is_finite(value)}
+
+
+def on_host(value: Any, clone: bool = False) -> Any:
+    return map_leaves(lambda leaf: leaf.to("cpu", copy=clone) if isinstance(leaf, Tensor) else leaf, value)
+
+
+class State:
+    def __init__(self, parts: Record) -> None:
+        self.parts = dict(parts)
+        for name, part in parts.items():
+            if name in RESERVED or not (hasattr(part, "state_dict") and hasattr(part, "load_state_dict")):
+                fail(f"`state` cannot hold {name!r}; it needs state_dict(), load_state_dict() and a name of its own")
+        self.built_with = {name: settings_of(part) for name, part in parts.items() if hasattr(part, "param_groups")}
+        self.small = [name for name in parts if not is_weights(parts[name]) and name not in (*self.built_with, "batches")]
+        small = {name: parts[name].state_dict() for name in self.small}
+        file = io.BytesIO()
+        torch.save(small, file)
+        check_loadable(io.BytesIO(file.getvalue()))  # now, and not at the first save
+
+        # What is built infinite, such as a mask, may stay so. Any buffer but a running statistic may become so.
+        modules = {name: part for name, part in parts.items() if isinstance(part, nn.Module)}
+        self.masks = {key for part in modules.values() for key in non_finite_names(part.state_dict())}
+        self.masks |= {key for part in small.values() if isinstance(part, dict) for key in non_finite_names(part)}
+        places = [place for part in modules.values() for place in buffer_places(part)]
+        self.free_buffers = {key for key, _, name in places if name not in RUNNING_STATISTICS}
+
+    def check_finite(self, content: Record, step: int) -> None:
+        for name in self.parts:
+            part = content[name] if isinstance(content[name], dict) else {}
+            for key in sorted(non_finite_names(part) - self.masks):
+                if key not in self.free_buffers or part[key].isnan().any():
+                    fail(f"{key} is not finite at step {step}, which was not saved; resume with a lower --lr")
+
+    def signature(self) -> int:
+        """Changes with all but the weights and the optimizers' tensors."""
+        groups = [settings_of(self.parts[name]) for name in self.built_with]
+        return checksum([groups, [self.parts[name].state_dict() for name in self.small]])
+
+    def gather(self) -> Record:
+        """Every part's state dict, whole on rank 0. Under "ranks" are the other ranks', where they differ."""
+        content, signatures = {}, {}
+        for name, part in self.parts.items():
+            if hasattr(part, "consolidate_state_dict"):  # torch's ZeroRedundancyOptimizer
+                part.consolidate_state_dict(to=0)
+                content[name] = part.state_dict() if RANK == 0 else {"param_groups": []}
+            else:
+                content[name] = part.state_dict()
+                if WORLD_SIZE > 1 and not is_average(part):
+                    signatures[name] = checksum(list(part.parameters()) if is_weights(part) else content[name])
+            if name in self.built_with and "param_groups" in content[name]:
+                content[name] = with_settings(content[name], self.built_with[name])
+        all_signatures = from_every_rank(signatures)
+        for name in signatures:
+            if any(other[name] != signatures[name] for other in all_signatures):
+                self.gather_differing(name, content)
+        return content
+
+    def gather_differing(self, name: str, content: Record) -> None:
+        if is_weights(self.parts[name]):
+            warn(
+                f"the ranks' copies of {name} have drifted apart, and only rank 0's is saved. Change parameters alike "
+                "on all ranks, and leave requires_grad as DDP found it: docs/recipes.md shows how to unfreeze."
+            )
+            return
+        if name in self.built_with:
+            warn(f"{name} differs between the ranks. Each one's is saved, so resume on {WORLD_SIZE} processes.")
+        received = [None] * WORLD_SIZE if RANK == 0 else None
+        dist.gather_object(on_host(content[name]) if RANK else None, received, dst=0)
+        if received:
+            content.setdefault("ranks", {})[name] = received[1:]
+
+    def own_share(self, name: str, saved: Record) -> Any:
+        others = saved.get("ranks", {}).get(name)
+        if others and len(others) + 1 == WORLD_SIZE:
+            return others[RANK - 1] if RANK else saved[name]
+        if others and name in self.built_with:
+            count = len(others) + 1
+            fail(f"the checkpoint's {name} has a state for each of {count} ranks; resume on {count} processes")
+        if others:
+            warn(f"the checkpoint's {name} differed between its {len(others) + 1} ranks; all now start from rank 0's")
+        elif name in self.built_with and self.is_dealt_out(name):
+            fail(f"each rank's {name} holds other parameters, but the checkpoint has one state; use --init-from")
+        return saved[name]
+
+    def is_dealt_out(self, name: str) -> bool:
+        modules = [part for part in self.parts.values() if isinstance(part, nn.Module)]
+        numbers = {id(p): number for module in modules for number, p in enumerate(module.parameters())}
+        held = [numbers.get(id(p)) for p in parameters_of(self.parts[name])]
+        return any(other != held for other in from_every_rank(held))
+
+    def load(self, name: str, saved: Record, same_model: bool, same_flags: bool) -> None:
+        part = self.parts[name]
+        if follows_the_step(part) and "step" in saved and (name not in saved or not same_flags):
+            built = next((self.built_with[n] for n in self.built_with if self.parts[n] is part.optimizer), [])
+            replay(part, [group["lr"] for group in built], saved.get(name, {}).get("last_epoch", saved["step"]))
+        elif saved.get(name):
+            self.load_part(name, self.own_share(name, saved), same_model)
+        elif is_average(part) and "model" in saved:
+            part.load_state_dict(saved["model"])
+        elif name not in saved and name not in LOOPS_OWN and "step" in saved:
+            say(f"the checkpoint has no {name}, so that starts afresh")
+
+    def load_part(self, name: str, content: Any, same_model: bool) -> None:
+        """Leaves no tensor in the mapped file, which will be pruned."""
+        part = self.parts[name]
+        if isinstance(part, nn.Module) and same_model:
+            fit_buffers(part, content)
+        if name in self.built_with:
+            stays_on_host = any(parameter.is_cpu for parameter in parameters_of(part))
+
+            def own(leaf: Any) -> Any:
+                return leaf.clone() if isinstance(leaf, Tensor) and (stays_on_host or leaf.numel() == 1) else leaf
+
+            content = map_leaves(own, content)
+            content = with_changes(content, self.built_with[name]) if "param_groups" in content else content
+        elif not is_weights(part):
+            content = on_host(content, clone=True)
+        part.load_state_dict(content)
