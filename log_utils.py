@@ -24,6 +24,7 @@ import re
 import shlex
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import tempfile
@@ -35,7 +36,7 @@ import zlib
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
@@ -49,6 +50,8 @@ Tracker = Callable[[Path, Record], AbstractContextManager[Sink]]
 
 METRICS_FILE = "metrics.jsonl"
 CONFIG_FILE = "config.json"
+JOB_FILE = "job.json"
+LOCK_FILE = "train.lock"
 EXIT_WAIT_SECONDS = 20  # for trackers at the end of a job; torchrun allows 30 after a signal
 WANDB_UPLOAD_SECONDS = 60
 
@@ -377,7 +380,7 @@ def _process_group() -> Any:
 
 def _rank() -> int:
     dist = _process_group()
-    return dist.get_rank() if dist else 0
+    return dist.get_rank() if dist else int(os.environ.get("RANK", 0))
 
 
 def _gather(value: Any, room: int = 2048) -> list[Any]:
@@ -404,12 +407,13 @@ def _reduce_collect(key: str, mine: Collect | None, owner: int) -> Any:
     """A collective: the rank `owner` gets all the items, and all get its result. None if there is none."""
     ranks: list[Any] = [mine.on_host() if mine else None]
     dist = _process_group()
+    is_owner = not dist or dist.get_rank() == owner
     if dist:
-        received = [None] * dist.get_world_size() if _rank() == owner else None
+        received = [None] * dist.get_world_size() if is_owner else None
         dist.gather_object(ranks[0], received, dst=owner)
         ranks = received or []
     result = None
-    if mine and _rank() == owner:
+    if mine and is_owner:
         result = _compute_or_warn(key, mine, [inputs for inputs in ranks if inputs])
     result = _gather(result)[owner]
     if result is None:
@@ -549,8 +553,7 @@ def make_log_fn(*sinks: Sink) -> Callable[[Record], None]:
     """Returns a function that hands each sink its own copy of a record, on global rank 0 only."""
 
     def log_fn(record: Record) -> None:
-        dist = _process_group()
-        if (dist.get_rank() if dist else int(os.environ.get("RANK", 0))) != 0:
+        if _rank() != 0:
             return
         token = _inside_sink.set(True)
         try:
@@ -673,6 +676,67 @@ def rewind_metrics(run_dir: Path, step: int) -> Record:
             sync_to_disk(abandoned)
             file.truncate(end)
     return last or {}
+
+
+# The job's note: its command and how it ended, for relays on any machine
+
+
+@dataclass
+class Job:
+    """Set `exit_code` before leaving: 0 for a clean end, 1 for an error, 128 plus the signal for a preemption."""
+
+    exit_code: int = 0
+
+
+def _inode(path: Path) -> int | None:
+    """Tells a file from a later one of the same name, as long as the first is held open."""
+    try:
+        return path.stat().st_ino
+    except OSError:
+        return None
+
+
+def _write_json(path: Path, content: Record) -> None:
+    with atomic_write(path) as file:
+        file.write(json.dumps(content).encode())
+
+
+def _read_json(path: Path) -> Record:
+    try:
+        return json.loads(path.read_bytes())
+    except FileNotFoundError:
+        return {}
+
+
+@contextmanager
+def _noted(run_dir: Path, job: Job) -> Iterator[None]:
+    """Writes job.json on entry, and adds the exit code on leaving. It never fails a job."""
+    note = {
+        "command": [sys.executable, *sys.orig_argv[1:]],
+        "program": os.path.abspath(sys.argv[0]),
+        "host": socket.gethostname(),
+        "pid": os.getpid(),
+        "started": time.time(),
+        "exit_code": None,
+    }
+    lock = None
+    with suppress(OSError):
+        if try_lock(run_dir / LOCK_FILE):  # relays see by this lock that the job lives; taking it twice is fine
+            lock = _inode(run_dir / LOCK_FILE)
+            _write_json(run_dir / JOB_FILE, note)
+    try:
+        yield
+    except SystemExit as error:
+        job.exit_code = error.code if isinstance(error.code, int) else int(error.code is not None)
+        raise
+    except BaseException as error:
+        job.exit_code = 128 + signal.SIGINT if isinstance(error, KeyboardInterrupt) else 1
+        raise
+    finally:
+        with suppress(OSError, ValueError):
+            owns_folder = _inode(run_dir / LOCK_FILE) == lock and _read_json(run_dir / JOB_FILE) == note
+            if owns_folder:
+                _write_json(run_dir / JOB_FILE, note | {"exit_code": int(job.exit_code)})
 
 
 # Trackers. Leaving one without an error promises that all it was given has been delivered.
@@ -968,39 +1032,46 @@ def _warn_undelivered(run_dir: Path, name: str, cause: str) -> None:
 
 
 @contextmanager
-def background_relays(run_dir: Path, trackers: list[str]) -> Iterator[None]:
+def background_relays(run_dir: os.PathLike[str] | str, trackers: list[str], note_job: bool = False) -> Iterator[Job]:
     """Follows the run's log into each tracker, and on exit gives them a bounded time to finish.
 
     Each has its own process, so none can take the loop's GIL, its random numbers or its life.
+    With `note_job`, rank 0 keeps job.json, from which any relay learns the job's command and outcome.
     """
-    relays = {
-        name: subprocess.Popen(
-            [sys.executable, *_relay_arguments(run_dir, name), "--until-stdin"],
-            stdin=subprocess.PIPE,
-            bufsize=0,
-            env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
-            start_new_session=True,
-        )
-        for name in trackers
-    }
-    try:
-        yield
-    finally:
-        deadline = time.monotonic() + EXIT_WAIT_SECONDS
-        for relay in relays.values():
-            assert relay.stdin
-            with suppress(OSError), relay.stdin:
-                relay.stdin.write(b"\n")  # closing is not enough: forked children share the pipe
-        for name, relay in relays.items():
-            with suppress(subprocess.TimeoutExpired):
-                relay.wait(max(0, deadline - time.monotonic()))
-            if relay.returncode not in (0, _EXIT_WARNED):
-                with suppress(OSError):
-                    os.killpg(relay.pid, signal.SIGKILL)
-                late = relay.returncode in (None, -signal.SIGALRM)
-                cause = f"not done after {EXIT_WAIT_SECONDS} s" if late else "its process died"
-                _warn_undelivered(run_dir, name, cause)
-                relay.wait()
+    folder = Path(run_dir).absolute()
+    job = Job()
+    with ExitStack() as stack:
+        relays: dict[str, subprocess.Popen[bytes]] = {}
+        stack.callback(_wait_for_relays, folder, relays)  # runs last, so that the relays find the outcome
+        if note_job and _rank() == 0:
+            stack.enter_context(_noted(folder, job))
+        for name in trackers:
+            relays[name] = subprocess.Popen(
+                [sys.executable, *_relay_arguments(folder, name), "--until-stdin"],
+                stdin=subprocess.PIPE,
+                bufsize=0,
+                env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
+                start_new_session=True,
+            )
+        yield job
+
+
+def _wait_for_relays(run_dir: Path, relays: dict[str, subprocess.Popen[bytes]]) -> None:
+    deadline = time.monotonic() + EXIT_WAIT_SECONDS
+    for relay in relays.values():
+        assert relay.stdin
+        with suppress(OSError), relay.stdin:
+            relay.stdin.write(b"\n")  # closing is not enough: forked children share the pipe
+    for name, relay in relays.items():
+        with suppress(subprocess.TimeoutExpired):
+            relay.wait(max(0, deadline - time.monotonic()))
+        if relay.returncode not in (0, _EXIT_WARNED):
+            with suppress(OSError):
+                os.killpg(relay.pid, signal.SIGKILL)
+            late = relay.returncode in (None, -signal.SIGALRM)
+            cause = f"not done after {EXIT_WAIT_SECONDS} s" if late else "its process died"
+            _warn_undelivered(run_dir, name, cause)
+            relay.wait()
 
 
 _EXIT_WARNED = 75  # sysexits' EX_TEMPFAIL
@@ -1036,7 +1107,7 @@ def main() -> int:
         relay.following = False
         signal.alarm(EXIT_WAIT_SECONDS)
 
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP):
         # A signal to the whole job must leave its relay alive, to send the last record.
         signal.signal(number, (lambda *_: None) if args.until_stdin else interrupt)
     if args.until_stdin:
