@@ -14,6 +14,7 @@ import copy
 import html
 import importlib
 import importlib.util
+import io
 import itertools
 import json
 import math
@@ -38,7 +39,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import IO, Any
@@ -54,6 +55,8 @@ JOB_FILE = "job.json"
 LOCK_FILE = "train.lock"
 EXIT_WAIT_SECONDS = 20  # for trackers at the end of a job; torchrun allows 30 after a signal
 WANDB_UPLOAD_SECONDS = 60
+FIRST_PORTION = 32  # records of a backlog; each later portion has four times as many
+SILENCE_SECONDS = 600  # without a record, after which a job on another machine may be taken for killed
 
 
 # Part 1: the helpers. They need nothing from part 2, which you may cut off.
@@ -438,7 +441,9 @@ def _for_other_ranks(key: str, value: Any) -> Any:
         statistic = value if isinstance(value, Statistic) else Mean(float(_widen(value)))
         return statistic.map(float)
     except (TypeError, ValueError, RuntimeError) as error:
-        raise ValueError(f"cannot reduce {key!r} to one number: {error}") from error
+        hint = "add it to the record after reduce_log" if isinstance(value, (str, dict)) else error
+        # Returned and not raised: the other ranks would be left waiting, with no word of the cause.
+        return ValueError(f"cannot reduce {key!r} to one number, as it is a {_kind(value)} on rank {_rank()}; {hint}")
 
 
 _inside_sink = ContextVar("inside_sink", default=False)
@@ -454,6 +459,9 @@ def reduce_log(log: Mapping[str, Any]) -> Record:
     rank_logs = _gather({key: _for_other_ranks(key, value) for key, value in log.items() if value is not None})
     total: Record = {}
     for rank_log in rank_logs:
+        for value in rank_log.values():
+            if isinstance(value, ValueError):
+                raise value
         accum_log(total, rank_log)
     results = {}
     for key, value in total.items():
@@ -681,6 +689,9 @@ def rewind_metrics(run_dir: Path, step: int) -> Record:
 # The job's note: its command and how it ended, for relays on any machine
 
 
+KILLED = 128 + 9  # the exit code of a job that could not note its own
+
+
 @dataclass
 class Job:
     """Set `exit_code` before leaving: 0 for a clean end, 1 for an error, 128 plus the signal for a preemption."""
@@ -712,7 +723,7 @@ def _read_json(path: Path) -> Record:
 def _noted(run_dir: Path, job: Job) -> Iterator[None]:
     """Writes job.json on entry, and adds the exit code on leaving. It never fails a job."""
     note = {
-        "command": [sys.executable, *sys.orig_argv[1:]],
+        "command": [sys.executable, *sys.argv],
         "program": os.path.abspath(sys.argv[0]),
         "host": socket.gethostname(),
         "pid": os.getpid(),
@@ -739,7 +750,112 @@ def _noted(run_dir: Path, job: Job) -> Iterator[None]:
                 _write_json(run_dir / JOB_FILE, note | {"exit_code": int(job.exit_code)})
 
 
+def _runs_here(job: Record) -> bool:
+    return job.get("host") == socket.gethostname()
+
+
+def _is_alive(run_dir: Path, job: Record) -> bool:
+    if _runs_here(job) and job["pid"] == os.getpid():
+        return True  # closing the lock's file, below, would release our own lock
+    try:
+        with (run_dir / LOCK_FILE).open("rb") as lock:
+            os.lockf(lock.fileno(), os.F_TEST, 0)  # only asks, so it never turns a starting job away
+    except (BlockingIOError, PermissionError):
+        return True
+    except OSError:  # this mount has no locks
+        with suppress(OSError):
+            if _runs_here(job):
+                os.kill(job["pid"], 0)
+                return True
+    return False
+
+
+def read_job(run_dir: Path) -> Record:
+    """The note of the folder's latest job, or {}. Its exit_code is None while it runs, and KILLED if it vanished."""
+    with suppress(OSError, ValueError, KeyError, TypeError):  # a damaged note must not hold back the records
+        job = _read_json(run_dir / JOB_FILE)
+        if job["exit_code"] is None and not _is_alive(run_dir, job):
+            ended_meanwhile = _read_json(run_dir / JOB_FILE) != job
+            return read_job(run_dir) if ended_meanwhile else job | {"exit_code": KILLED}
+        return job
+    return {}
+
+
 # Trackers. Leaving one without an error promises that all it was given has been delivered.
+
+
+class _StartOver(RuntimeError):
+    """The tracker has none of what it was sent, so the relay sends the whole log again."""
+
+
+def _wandb_job_settings(job: Record) -> Record:
+    """wandb describes the process that calls it, unless it is told of another."""
+    if not job:
+        return {}
+    program = Path(job["program"])
+    settings = {
+        "program": str(program),
+        "program_abspath": str(program),
+        "program_relpath": os.path.relpath(program) if program.is_relative_to(Path.cwd()) else program.name,
+        "x_executable": job["command"][0],
+        "host": os.environ.get("WANDB_HOST") or job["host"],
+        "x_disable_machine_info": not _runs_here(job),
+    }
+    if _runs_here(job) and job["exit_code"] is None:
+        return settings | {"x_stats_pid": job["pid"]}
+    return settings | {"x_disable_stats": True}
+
+
+def _open_wandb_run(run_dir: Path, config: Record) -> Any:
+    import wandb
+
+    identity_file = run_dir / "wandb_run.json"
+    known = _read_json(identity_file)
+    if known.get("entity") == known.get("project") == "dummy":  # an older relay kept this from a disabled run
+        identity_file.unlink()
+        raise _StartOver("wandb was disabled when this run was sent")
+    env = os.environ.get
+    run_id = env("WANDB_RUN_ID") or known.get("id")
+    job = read_job(run_dir)
+    own_argv = sys.argv
+    sys.argv = job["command"][1:] if job else own_argv  # wandb has no setting for the arguments
+    try:
+        run = wandb.init(
+            id=run_id,
+            entity=env("WANDB_ENTITY") or known.get("entity") or None,
+            project=config.get("train", {}).get("project") or env("WANDB_PROJECT") or known.get("project") or None,
+            name=env("WANDB_NAME") or (None if known.get("id") or env("WANDB_SWEEP_ID") else run_dir.name),
+            dir=run_dir,
+            config=config,
+            resume="allow",
+            settings=wandb.Settings(
+                console="off", finish_timeout=WANDB_UPLOAD_SECONDS, stop_fn=lambda: None, **_wandb_job_settings(job)
+            ),
+        )
+    except wandb.Error as error:
+        if "previously created and deleted" not in str(error):
+            raise
+        if run_id != known.get("id"):
+            raise RuntimeError(f"the wandb run {run_id} was deleted; unset WANDB_RUN_ID, or change it") from error
+        _write_json(identity_file, known | {"id": None})
+        raise _StartOver(f"the wandb run {run_id} was deleted") from error
+    finally:
+        sys.argv = own_argv
+    _write_json(identity_file, {"id": run.id, "entity": run.entity, "project": run.project})
+    return run
+
+
+def _is_summed_up(record: Record, summary: Record) -> bool:
+    """Whether the server has this record already, by its summary of the last rows."""
+    if not all(isinstance(record.get(key), (int, float)) and key in summary for key in ("step", "time")):
+        return False
+    if (record["step"], record["time"]) == (summary["step"], summary["time"]):  # a step may have several records
+        return all(
+            summary.get(key) == value if isinstance(value, (int, float)) else key in summary
+            for key, value in record.items()
+            if value is not None
+        )
+    return record["step"] <= summary["step"] and record["time"] <= summary["time"]
 
 
 @contextmanager
@@ -747,23 +863,13 @@ def wandb_tracker(run_dir: Path, config: Record) -> Iterator[Sink]:
     """Sends records to Weights & Biases. One folder is one wandb run, however often it resumes."""
     import wandb
 
-    if wandb.setup().settings.mode == "online" and not wandb.login(prompt=False, verify=False):
+    mode = wandb.setup().settings.mode
+    if mode == "disabled":  # such a run has a made-up identity, which must not be kept
+        yield lambda record: None
+        return
+    if mode == "online" and not wandb.login(prompt=False, verify=False):
         raise RuntimeError("no API key; run `wandb login` or set WANDB_API_KEY")
-    identity_file = run_dir / "wandb_run.json"
-    known = json.loads(identity_file.read_bytes()) if identity_file.exists() else {}
-    env = os.environ.get
-    run = wandb.init(
-        id=env("WANDB_RUN_ID") or known.get("id"),
-        entity=env("WANDB_ENTITY") or known.get("entity") or None,
-        project=config.get("train", {}).get("project") or env("WANDB_PROJECT") or known.get("project") or None,
-        name=env("WANDB_NAME") or (None if known or env("WANDB_SWEEP_ID") else run_dir.name),
-        dir=run_dir,
-        config=config,
-        resume="allow",
-        settings=wandb.Settings(console="off", finish_timeout=WANDB_UPLOAD_SECONDS, stop_fn=lambda: None),
-    )
-    with atomic_write(identity_file) as file:
-        file.write(json.dumps({"id": run.id, "entity": run.entity, "project": run.project}).encode())
+    run = _open_wandb_run(run_dir, config)
     # wandb drops a row whose own step does not rise, so ours is a metric and the charts' axis.
     run.define_metric("*", step_metric="step")
     next_row, arrived = 0, {}
@@ -786,22 +892,30 @@ def wandb_tracker(run_dir: Path, config: Record) -> Iterator[Sink]:
             return wandb.Html(f"<pre>{html.escape(path.read_text('utf-8', 'replace'))}</pre>")
         return path.name
 
+    def drawn(counted: Record) -> Any:
+        return wandb.Histogram(np_histogram=(counted["counts"], counted["edges"])) if counted["counts"] else None
+
     def send(record: Record) -> None:
         nonlocal next_row
-        if all(key in record and record[key] <= arrived.get(key, -1) for key in ("step", "time")):
+        if _is_summed_up(record, arrived):
             return
+        record = {key: drawn(value) if is_histogram(value) else value for key, value in record.items()}
         if isinstance(record.get("sample"), str):
-            record = {**record, "sample": _read_sample(media, record["sample"])}
+            record["sample"] = _read_sample(media, record["sample"])
+        if isinstance(record.get("time"), (int, float)) and record["time"] > 1e9:  # a date, and not a duration
+            record.setdefault("_timestamp", record["time"])
         row = max(next_row, record["step"])
         run.log(record, step=row, commit=True)
         next_row = row + 1
 
     client_log = Path(run.settings.log_internal)
+    exit_code = 1
     try:
         yield send
+        exit_code = read_job(run_dir).get("exit_code") or 0
     finally:
         started = time.monotonic()
-        run.finish()
+        run.finish(exit_code=exit_code)
     # finish() only warns of these two, and the ledger must not take them for a delivery.
     if time.monotonic() - started >= WANDB_UPLOAD_SECONDS:
         raise TimeoutError(f"the upload did not end within {WANDB_UPLOAD_SECONDS} s")
@@ -810,11 +924,15 @@ def wandb_tracker(run_dir: Path, config: Record) -> Iterator[Sink]:
             raise RuntimeError(f"the server refused the upload; see {client_log}")
 
 
+# Whether the line before the record in hand has the same step. Only a relay can tell that from a redone step.
+_continues_step: ContextVar[bool] = ContextVar("continues_step", default=False)
+
+
 @contextmanager
 def tensorboard_tracker(run_dir: Path, config: Record) -> Iterator[Sink]:
     """Writes TensorBoard's event files into the run's tensorboard/ folder, without torch."""
     from tensorboard.compat.proto.event_pb2 import Event, SessionLog
-    from tensorboard.compat.proto.summary_pb2 import Summary
+    from tensorboard.compat.proto.summary_pb2 import HistogramProto, Summary
     from tensorboard.plugins.text.summary_v2 import text_pb
     from tensorboard.summary.writer.event_file_writer import EventFileWriter
 
@@ -828,23 +946,32 @@ def tensorboard_tracker(run_dir: Path, config: Record) -> Iterator[Sink]:
         is_text = path.suffix.lower() in (".txt", ".md")
         return text("sample", path.read_text("utf-8", "replace") if is_text else path.name)
 
+    def drawn(tag: str, edges: list[float], counts: list[int]) -> Any:
+        bars = HistogramProto(min=edges[0], max=edges[-1], num=sum(counts), bucket_limit=edges[1:], bucket=counts)
+        return Summary.Value(tag=tag, histo=bars)
+
     writer = EventFileWriter(str(run_dir / "tensorboard"), max_queue_size=1000, flush_secs=2)
     last_step = math.inf
 
     def send(record: Record) -> None:
         nonlocal last_step
-        when = {"step": record["step"], "wall_time": record.get("time") or time.time()}
+        step = record["step"]
+        wall_time = record.get("time") or time.time()
         values = []
-        if record["step"] <= last_step:  # START erases what was written from this step on
-            writer.add_event(Event(**when, session_log=SessionLog(status=SessionLog.START)))
+        if step < last_step:  # START erases what was written from its step on
+            stale_from = step + 1 if _continues_step.get() else step
+            start = SessionLog(status=SessionLog.START)
+            writer.add_event(Event(step=stale_from, wall_time=wall_time, session_log=start))
             values.append(text("config", json.dumps(config, indent=2, ensure_ascii=False)))
-        last_step = record["step"]
+        last_step = step
         for key, value in exclude("step", "time")(record).items():
             if isinstance(value, (int, float)):
                 values.append(Summary.Value(tag=key, simple_value=value))
             elif isinstance(value, str):
                 values.append(_read_sample(media, value) if key == "sample" else text(key, value))
-        writer.add_event(Event(**when, summary=Summary(value=filter(None, values))))
+            elif is_histogram(value) and value["counts"]:
+                values.append(drawn(key, value["edges"], value["counts"]))
+        writer.add_event(Event(step=step, wall_time=wall_time, summary=Summary(value=filter(None, values))))
 
     try:
         yield send
@@ -928,85 +1055,151 @@ def _tail_log(path: Path) -> Iterator[tuple[int, bytes, bytes] | None]:
 
 @dataclass
 class _Relay:
-    """Feeds a run's log to trackers. A ledger for each holds a checksum for each line it has."""
+    """Feeds a run's log to one tracker. A ledger holds a checksum for each line that the tracker has."""
 
     run_dir: Path
+    name: str
     following: bool
-    wait_for_lock: bool = False
-    interrupted: threading.Event = field(default_factory=threading.Event)
+    belongs_to_job: bool
+    interrupted: threading.Event
+    deadline: float = math.inf  # for the last record, so that there is time left to close the tracker
+    backlog_bytes: int = 0
+    portion: int = FIRST_PORTION
+    folder_inode: int | None = None
+    is_done: bool = False
 
-    def run(self, name: str) -> bool:
+    def run(self) -> bool:
         try:
-            self.deliver(name)
+            self.deliver()
         except (Exception, SystemExit) as error:
-            _warn_undelivered(self.run_dir, name, f"{type(error).__name__}: {error}")
+            if self.has_lost_folder():
+                _warn(f"tracker {self.name} stopped, as {self.run_dir} was moved or removed")
+            else:
+                _warn_undelivered(self.run_dir, self.name, f"{type(error).__name__}: {error}")
             return False
         return True
 
-    def deliver(self, name: str) -> None:
+    def deliver(self) -> None:
         while not any((self.run_dir / file).exists() for file in (CONFIG_FILE, METRICS_FILE)):
             if not self.following or self.interrupted.wait(0.2):
                 return
-        destination = name.replace(":", "-")
-        if name == "wandb" and os.environ.get("WANDB_MODE", "online") != "online":
-            destination += "-" + os.environ["WANDB_MODE"]  # the server still lacks these records
+        self.folder_inode = os.fstat(os.open(self.run_dir, os.O_RDONLY)).st_ino  # left open: see _inode
+        if self.belongs_to_job:
+            with suppress(FileNotFoundError):
+                self.backlog_bytes = (self.run_dir / METRICS_FILE).stat().st_size
+        plain_name = destination = self.name.replace(":", "-")
+        if self.name == "wandb":
+            mode = importlib.import_module("wandb").setup().settings.mode
+            destination += "" if mode == "online" else f"-{mode}"  # the server still lacks these records
         folder = self.run_dir / "relay"
         folder.mkdir(exist_ok=True)
         while not try_lock(folder / f"{destination}.lock"):
-            if not self.wait_for_lock:
+            if not self.belongs_to_job:
                 raise RuntimeError("another relay is sending this run there; stop that one first")
             time.sleep(0.2)
-        while self.session(name, folder / f"{destination}.sent"):
-            pass
+        while not (self.is_done or self.interrupted.is_set()):
+            try:
+                self.session(folder / f"{destination}.sent", folder / f"{destination}.job")
+            except _StartOver as cause:
+                self.is_done = False
+                for ledger in (destination, plain_name):
+                    (folder / f"{ledger}.sent").unlink(missing_ok=True)
+                _warn(f"{cause}; sending all records again, to a new run")
 
-    def read_config(self) -> Record:
-        path = self.run_dir / CONFIG_FILE
-        return json.loads(path.read_bytes()) if path.exists() else {}
+    def has_lost_folder(self) -> bool:
+        return self.folder_inode not in (None, _inode(self.run_dir))
 
-    def session(self, name: str, ledger_path: Path) -> bool:
-        """Opens the tracker and sends what it lacks. True if it should reopen with new settings."""
-        config, failure = self.read_config(), None
+    def check_folder(self) -> None:
+        if self.has_lost_folder():  # what stands there now is another job's
+            raise FileNotFoundError(self.run_dir)
+
+    def session(self, ledger_path: Path, outcome_path: Path) -> None:
+        """Opens the tracker, sends the records that it lacks, closes it, and notes what it now has."""
+        told = {}
+        with suppress(ValueError):
+            told = _read_json(outcome_path)
+        failure = None
         with tempfile.TemporaryFile(dir=ledger_path.parent) as ledger:
             with suppress(FileNotFoundError), ledger_path.open("rb") as earlier:
                 shutil.copyfileobj(earlier, ledger)
-            records = self.unsent_records(ledger, config)
-            if not (first := list(itertools.islice(records, 1))):
-                return False
-            with load_tracker(name)(self.run_dir, self.read_config()) as sink:
+            records = self.unsent_records(ledger, told)
+            first = list(itertools.islice(records, 1))
+            if not first:
+                return
+            with load_tracker(self.name)(self.run_dir, _read_json(self.run_dir / CONFIG_FILE)) as sink:
                 try:
                     for record in filter(None, itertools.chain(first, records)):
                         sink(record)
                 except Exception as error:  # what it took before this may yet be delivered
                     failure = error
+                self.check_folder()
+                job = read_job(self.run_dir)  # before the tracker reads it, so that we never count a later one
             # Only now: until a tracker has closed well, its records may sit in a queue.
             with atomic_write(ledger_path) as file:
                 ledger.seek(0)
                 shutil.copyfileobj(ledger, file)
         if failure:
             raise failure
-        return self.read_config() != config and not self.interrupted.is_set()
+        if job.get("exit_code") is not None:
+            _write_json(outcome_path, job)
 
-    def unsent_records(self, ledger: IO[bytes], config: Record) -> Iterator[Record | None]:
-        """Yields None while it waits. A record enters the ledger when the next is asked for."""
+    def is_over(self, job: Record) -> bool:
+        """Some mounts show no lock to other machines, and there a living job looks killed."""
+        if job.get("exit_code") != KILLED or _runs_here(job):
+            return job.get("exit_code") is not None
+        files = [self.run_dir / JOB_FILE, self.run_dir / METRICS_FILE]
+        return time.time() - max(file.stat().st_mtime for file in files if file.exists()) > SILENCE_SECONDS
+
+    def unsent_records(self, ledger: IO[bytes], told: Record) -> Iterator[Record | None]:
+        """Yields None to open the tracker without a record, and ends when it should close.
+
+        A record enters the ledger when the next is asked for.
+        """
+        config = _read_json(self.run_dir / CONFIG_FILE)
+        opened_for = None  # the job's note as it was when the tracker opened
         last_round = not self.following
+        job_has_ended = False
+        sent = offset = 0
+        previous = b""
         for entry in _tail_log(self.run_dir / METRICS_FILE):
             if self.interrupted.is_set():
                 return
             if entry is None:
-                if last_round:
-                    return
-                yield None
-                if self.read_config() != config:
+                self.check_folder()
+                job = read_job(self.run_dir)
+                should_open = not last_round if job.get("exit_code") is None else job != told
+                if should_open and opened_for is None:
+                    opened_for = job
+                    yield None
+                self.is_done = last_round
+                if last_round or job_has_ended or _read_json(self.run_dir / CONFIG_FILE) != config:
                     return
                 self.interrupted.wait(0.2)
+                # These two count after one more round, which finds the records that the job wrote as it ended.
                 last_round = not self.following
+                job_has_ended = opened_for is not None and (job != opened_for or self.is_over(job))
                 continue
             number, line, checksum = entry
+            if number == 1:
+                self.check_folder()
+                if offset:  # the log was rolled back
+                    return
+            offset += len(line)
+            before, previous = previous, line
             place = ledger.seek(len(checksum) * (number - 1))
             if ledger.read(len(checksum)) == checksum:
                 continue
+            if time.monotonic() > self.deadline:
+                raise TimeoutError(f"not done in {EXIT_WAIT_SECONDS} s; the next relay goes on from line {number}")
+            if sent == self.portion and offset <= self.backlog_bytes:
+                self.portion *= 4  # closing now keeps this much, even if the rest does not get through in time
+                return
             if record := _parse_record(line):
+                if opened_for is None:
+                    opened_for = read_job(self.run_dir)
+                _continues_step.set((_parse_record(before) or {}).get("step") == record["step"])
                 yield self.with_full_sample_path(record)
+                sent += 1
             else:
                 _warn(f"skipped line {number} of {self.run_dir / METRICS_FILE}: it is damaged")
             ledger.seek(place)
@@ -1077,6 +1270,16 @@ def _wait_for_relays(run_dir: Path, relays: dict[str, subprocess.Popen[bytes]]) 
 _EXIT_WARNED = 75  # sysexits' EX_TEMPFAIL
 
 
+class _Terminal(io.FileIO):
+    """Drops what a closed terminal no longer takes, so that no tracker fails over a print."""
+
+    def write(self, content: Any) -> int:
+        try:
+            return super().write(content)
+        except OSError:
+            return len(content)
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(
         description="Sends a tracker the records of a run that it lacks.", allow_abbrev=False
@@ -1087,7 +1290,11 @@ def main() -> int:
     parser.add_argument("--follow", action="store_true", help="keep up with a run until stopped")
     parser.add_argument("--until-stdin", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
-    relay = _Relay(args.run.resolve(), args.follow or args.until_stdin, args.until_stdin)
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    for name, descriptor in (("stdout", 1), ("stderr", 2)):
+        with suppress(OSError):  # it may be closed
+            terminal = _Terminal(descriptor, "w", closefd=False)
+            setattr(sys, name, io.TextIOWrapper(terminal, errors="backslashreplace", line_buffering=True))
     try:
         trackers = [args.to] if args.until_stdin else parse_trackers(args.to)
     except TrackerNotFoundError as error:
@@ -1097,23 +1304,29 @@ def main() -> int:
             parser.error(f"{args.run} has no {METRICS_FILE}; check the path, or wait with --follow")
         print(f"waiting for a run in {args.run}", flush=True)
 
+    interrupted = threading.Event()
+    following = args.follow or args.until_stdin
+    relays = [_Relay(args.run.resolve(), name, following, args.until_stdin, interrupted) for name in trackers]
+
     def interrupt(number: int, frame: object) -> None:
-        relay.interrupted.set()
+        interrupted.set()
         signal.signal(number, signal.SIG_DFL)
         signal.alarm(EXIT_WAIT_SECONDS)  # ends the process even if the tracker hangs
 
     def finish_with_the_job() -> None:
         os.read(0, 1)  # returns when the job says so, or dies
-        relay.following = False
+        for relay in relays:
+            relay.deadline = time.monotonic() + 0.75 * EXIT_WAIT_SECONDS
+            relay.following = False
         signal.alarm(EXIT_WAIT_SECONDS)
 
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP):
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
         # A signal to the whole job must leave its relay alive, to send the last record.
         signal.signal(number, (lambda *_: None) if args.until_stdin else interrupt)
     if args.until_stdin:
         threading.Thread(target=finish_with_the_job, daemon=True).start()
     with ThreadPoolExecutor(max(1, len(trackers))) as pool:
-        delivered = list(pool.map(relay.run, trackers))
+        delivered = list(pool.map(_Relay.run, relays))
     return 0 if all(delivered) else _EXIT_WARNED
 
 

@@ -16,6 +16,9 @@ class WandbServer(ThreadingHTTPServer):
         self.runs = defaultdict(dict)  # by id: what the client has said of the run
         self.history = defaultdict(dict)  # by id: lines by offset
         self.summaries, self.files = {}, {}
+        self.exit_codes = []  # of each client that closed a run
+        self.system_metrics = []
+        self.deleted = {}  # by id: the HTTP status with which it is refused
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
     def rows(self):
@@ -29,6 +32,10 @@ class WandbServer(ThreadingHTTPServer):
     def steps(self):
         return [row["step"] for row in self.rows()]
 
+    def delete(self, name, status):
+        self.deleted[name] = status
+        del self.runs[name], self.history[name]
+
     def answer(self, operation, variables):
         name = variables.get("name")
         if operation == "UpsertBucket":
@@ -41,7 +48,7 @@ class WandbServer(ThreadingHTTPServer):
             files = [{"name": file, "uploadUrl": f"{self.url}/upload/{file}"} for file in variables["files"]]
             return {"createRunFiles": {"runID": "run", "uploadHeaders": [], "files": files}}
         if operation == "RunResumeStatus":
-            lines = [line for _, line in sorted(self.history[name].items())]
+            lines = [line for _, line in sorted(self.history.get(name, {}).items())]
             bucket = {
                 "historyLineCount": len(lines),
                 "historyTail": json.dumps(lines[-1:]),
@@ -55,11 +62,16 @@ class WandbServer(ThreadingHTTPServer):
             return {"model": {"bucket": bucket if name in self.runs else None}}
         return {}
 
-    def stream(self, run, files):
+    def stream(self, run, request):
+        files = request.get("files", {})
+        if chunk := files.get("wandb-events.jsonl"):
+            self.system_metrics.extend(map(json.loads, chunk["content"]))
         if chunk := files.get("wandb-history.jsonl"):
             self.history[run].update(enumerate(chunk["content"], chunk["offset"]))
         if chunk := files.get("wandb-summary.json"):
             self.summaries[run] = chunk["content"][-1]
+        if request.get("complete"):
+            self.exit_codes.append(request.get("exitcode", 0))
 
     def handle_error(self, request, client_address):
         """Clients are killed on purpose."""
@@ -67,7 +79,8 @@ class WandbServer(ThreadingHTTPServer):
 
 class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
-        body, reply = self.rfile.read(int(self.headers.get("Content-Length", 0))), {}
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        status, reply = 200, {}
         if self.server.down:
             return
         if self.server.refusing and self.path.endswith("/file_stream"):
@@ -77,11 +90,15 @@ class Handler(BaseHTTPRequestHandler):
             self.server.files[self.path.removeprefix("/upload/")] = body
         else:
             request = json.loads(gzip.decompress(body) if body.startswith(b"\x1f\x8b") else body)
+            operation, variables = request.get("operationName"), request.get("variables") or {}
             if self.path.endswith("/file_stream"):
-                self.server.stream(self.path.split("/")[-2], request.get("files", {}))
+                self.server.stream(self.path.split("/")[-2], request)
+            elif operation == "UpsertBucket" and (name := variables.get("name")) in self.server.deleted:
+                status = self.server.deleted[name]
+                reply = {"errors": [{"message": f"run {name} was previously created and deleted; try a new run id"}]}
             else:
-                reply = {"data": self.server.answer(request.get("operationName"), request.get("variables") or {})}
-        self.send_response(200)
+                reply = {"data": self.server.answer(operation, variables)}
+        self.send_response(status)
         self.send_header("Content-Length", str(len(content := json.dumps(reply).encode())))
         self.end_headers()
         self.wfile.write(content)

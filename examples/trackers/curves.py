@@ -19,7 +19,7 @@ REDRAW_SECONDS = 10
 def draw(run_dir: Path) -> Figure:
     """Reads the file itself: a tracker is sent only new records, and the picture needs them all."""
     panels: dict[str, dict[str, dict[int, float]]] = defaultdict(lambda: defaultdict(dict))
-    with (run_dir / "metrics.jsonl").open("rb") as lines:
+    with suppress(FileNotFoundError), (run_dir / "metrics.jsonl").open("rb") as lines:
         for line in lines:
             with suppress(ValueError, KeyError, TypeError):  # half-written or damaged
                 record = json.loads(line)

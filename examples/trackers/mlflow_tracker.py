@@ -5,12 +5,15 @@ It writes to MLFLOW_TRACKING_URI, or else to mlflow.db in the run's folder.
 
 import os
 import re
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import mlflow
+
+from log_utils import read_job
 
 
 def clean(key: str) -> str:
@@ -28,7 +31,8 @@ def track(run_dir: Path, config: dict[str, Any]) -> Iterator[Callable[[dict[str,
     id_file = run_dir / "mlflow_run_id"
 
     def send(record: dict[str, Any]) -> None:
-        step, when = record.pop("step"), int(1000 * record.pop("time"))
+        step = record.pop("step")
+        when = int(1000 * (record.pop("time", None) or time.time()))
         numbers = {clean(key): value for key, value in record.items() if isinstance(value, (int, float))}
         mlflow.log_metrics(numbers, step, timestamp=when, synchronous=True)
         if "sample" in record:
@@ -40,3 +44,5 @@ def track(run_dir: Path, config: dict[str, Any]) -> Iterator[Callable[[dict[str,
             mlflow.log_params({f"{s}.{k}": v for s in ("train", "model", "data") for k, v in config.get(s, {}).items()})
         mlflow.log_dict(config, "config.json")
         yield send
+    if exit_code := read_job(run_dir).get("exit_code"):
+        mlflow.MlflowClient().set_terminated(run.info.run_id, "KILLED" if exit_code > 128 else "FAILED")
