@@ -1280,6 +1280,13 @@ class _Terminal(io.FileIO):
             return len(content)
 
 
+def _outlive_the_terminal() -> None:
+    for name, descriptor in (("stdout", 1), ("stderr", 2)):
+        with suppress(OSError):  # it may be closed
+            terminal = _Terminal(descriptor, "w", closefd=False)
+            setattr(sys, name, io.TextIOWrapper(terminal, errors="backslashreplace", line_buffering=True))
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(
         description="Sends a tracker the records of a run that it lacks.", allow_abbrev=False
@@ -1290,11 +1297,7 @@ def main() -> int:
     parser.add_argument("--follow", action="store_true", help="keep up with a run until stopped")
     parser.add_argument("--until-stdin", action="store_true", help=argparse.SUPPRESS)
     args = parser.parse_args()
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)
-    for name, descriptor in (("stdout", 1), ("stderr", 2)):
-        with suppress(OSError):  # it may be closed
-            terminal = _Terminal(descriptor, "w", closefd=False)
-            setattr(sys, name, io.TextIOWrapper(terminal, errors="backslashreplace", line_buffering=True))
+    _outlive_the_terminal()
     try:
         trackers = [args.to] if args.until_stdin else parse_trackers(args.to)
     except TrackerNotFoundError as error:
@@ -1310,7 +1313,8 @@ def main() -> int:
 
     def interrupt(number: int, frame: object) -> None:
         interrupted.set()
-        signal.signal(number, signal.SIG_DFL)
+        if number != signal.SIGHUP:  # a closing terminal sends that one twice
+            signal.signal(number, signal.SIG_DFL)
         signal.alarm(EXIT_WAIT_SECONDS)  # ends the process even if the tracker hangs
 
     def finish_with_the_job() -> None:
@@ -1320,7 +1324,10 @@ def main() -> int:
             relay.following = False
         signal.alarm(EXIT_WAIT_SECONDS)
 
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+    stop_signals = [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1]
+    if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup ignores it
+        stop_signals.append(signal.SIGHUP)
+    for number in stop_signals:
         # A signal to the whole job must leave its relay alive, to send the last record.
         signal.signal(number, (lambda *_: None) if args.until_stdin else interrupt)
     if args.until_stdin:

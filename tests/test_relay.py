@@ -2,13 +2,14 @@
 
 import json
 import shlex
+import shutil
 import signal
 import sys
 
 import pytest
 
-from harness import append_records, assert_same_run, read_lines
-from log_utils import rewind_metrics
+from harness import append_records, assert_same_run, read_lines, wait_until_gone
+from log_utils import read_job, rewind_metrics
 
 TRACKERS = """
 import json, os, random, signal, time
@@ -34,10 +35,69 @@ def queued(run_dir, config):
         file.writelines(json.dumps(record) + "\\n" for record in queue)
 
 @contextmanager
+def narrow(run_dir, config):
+    # Gets 200 records through in the life of one relay, and then hangs.
+    global room
+    queue = []
+    yield queue.append
+    room -= len(queue)
+    while room < 0:
+        time.sleep(1)
+    with open("got", "a") as file:
+        file.writelines(json.dumps(record) + "\\n" for record in queue)
+
+room = 200
+
+@contextmanager
+def slow(run_dir, config):
+    with direct(run_dir, config) as sink:
+        yield lambda record: (time.sleep(0.01), sink(record))
+
+@contextmanager
+def outcome(run_dir, config):
+    from log_utils import read_job
+    with direct(run_dir, config) as sink:
+        yield sink
+    print("closing")
+    with open("outcomes", "a") as file:
+        file.write(json.dumps(read_job(run_dir).get("exit_code")) + "\\n")
+
+@contextmanager
 def peak_memory(run_dir, config):
     yield lambda record: None
     print(__import__("psutil").Process().memory_info().rss)
 """
+
+
+JOB = """
+import os, signal, sys, time
+from log_utils import background_relays, jsonl_sink
+
+def wait():
+    open("waiting", "w").close()
+    while os.path.exists("waiting"):
+        time.sleep(0.02)
+
+def log(step):
+    jsonl_sink("run")({"step": step, "time": time.time(), "loss": step})
+
+os.makedirs("run", exist_ok=True)
+with background_relays("run", sys.argv[1].split(), note_job="RERUN" not in os.environ) as job:
+    exec(sys.argv[2])
+"""
+
+
+def start_job(fork, trackers, body="", **env):
+    """A plain loop with relays, which starts much faster than train.py."""
+    (fork.folder / "job.py").write_text(JOB)
+    job = fork.spawn(sys.executable, "job.py", trackers, body, **env)
+    if "wait()" in body:
+        job.wait_until((fork.folder / "waiting").exists)
+    return job
+
+
+def release(fork):
+    (fork.folder / "waiting").unlink()
 
 
 @pytest.fixture
@@ -144,3 +204,118 @@ def test_a_signal_to_the_whole_job_still_delivers_the_last_record(fork, got):
     job.finish(128 + signal.SIGTERM)
     assert got() == [2, 4, 5, 6, 7]
     assert got("config")[0] == json.loads((fork.run_dir / "config.json").read_text())
+
+
+@pytest.mark.parametrize("name", ["SIGHUP", "SIGINT", "SIGTERM", "SIGUSR1"])
+def test_a_stop_signal_leaves_the_relay_of_a_job_alive(fork, got, name):
+    job = start_job(fork, "mine:direct", "log(1); wait(); log(2)")
+    job.wait_until(got)
+    _, relay = job.family()
+    relay.send_signal(getattr(signal, name))
+    release(fork)
+    assert job.finish() == ""
+    assert got() == [1, 2]
+
+
+def test_a_closed_terminal_ends_a_relay_cleanly(fork, got):
+    append_records(fork.run_dir, [1, 2])
+    fork.python("""
+import os, pty, sys, time
+pid, terminal = pty.fork()
+if not pid:
+    os.execv(sys.executable, [sys.executable, *"log_utils.py relay run --to mine:outcome --follow".split()])
+while not os.path.exists("got") or open("got").read().count("step") < 2:
+    time.sleep(0.02)
+os.close(terminal)
+assert os.waitpid(pid, 0)[1] == 0
+""")
+    fork.relay("mine:outcome").finish()
+    assert got() == [1, 2]
+
+
+def test_a_relay_under_nohup_goes_on(fork, got):
+    relay = fork.spawn("nohup", sys.executable, "log_utils.py", "relay", "run", "--to", "mine:direct", "--follow")
+    for step in (1, 2, 3):
+        append_records(fork.run_dir, [step])
+        relay.wait_until(lambda step=step: step in got())
+        relay.process.send_signal(signal.SIGHUP)
+
+
+@pytest.mark.parametrize("tracker", ["mine:slow", "mine:narrow"])
+def test_short_jobs_work_off_a_backlog(fork, got, tracker):
+    count = 300
+    fork.edit("log_utils.py", "EXIT_WAIT_SECONDS = 20", "EXIT_WAIT_SECONDS = 3")
+    append_records(fork.run_dir, range(count))
+    assert "deliver the rest" in start_job(fork, tracker).finish()
+    assert 0 < len(got()) < count
+    for _ in range(10):
+        if "warning" not in start_job(fork, tracker).finish():
+            break
+    assert got() == list(range(count))
+
+
+@pytest.mark.parametrize(
+    ("ending", "exit_code"),
+    [("", 0), ("job.exit_code = 143", 143), ("1 / 0", 1), ("sys.exit(3)", 3), ("raise KeyboardInterrupt", 130)],
+)
+def test_a_tracker_learns_once_how_the_job_ended(fork, got, ending, exit_code):
+    job = start_job(fork, "mine:outcome", f"log(1); {ending}")
+    job.finish(0 if exit_code in (0, 143) else None)
+    start_job(fork, "mine:outcome", "job.exit_code = 9", RERUN="").finish()
+    fork.relay("mine:outcome").finish()
+    assert read_lines(fork.folder / "outcomes") == [exit_code]
+    assert read_job(fork.run_dir)["command"][1:] == job.process.args[1:]
+
+
+def test_the_relay_of_a_killed_job_reports_that_and_ends(fork, got):
+    job = start_job(fork, "mine:outcome", "log(1); wait()")
+    job.wait_until(got)
+    assert read_job(fork.run_dir)["exit_code"] is None
+    family = job.family()
+    job.process.kill()
+    wait_until_gone(family)
+    assert read_lines(fork.folder / "outcomes") == [128 + signal.SIGKILL]
+
+
+def test_a_following_relay_reports_each_job_even_without_a_new_record(fork, got):
+    relay = fork.relay("mine:outcome", "--follow")
+    start_job(fork, "", "log(1); job.exit_code = 143").finish()
+    relay.wait_until(lambda: 143 in read_lines(fork.folder / "outcomes"))
+    start_job(fork, "", "1 / 0").finish(1)
+    relay.wait_until(lambda: read_lines(fork.folder / "outcomes") == [143, 1])
+    assert got() == [1]
+
+
+@pytest.mark.parametrize("is_replaced", [False, True])
+def test_a_job_that_lost_its_folder_leaves_that_place_alone(fork, got, is_replaced):
+    job = start_job(fork, "mine:direct", "log(1); wait(); job.exit_code = 1")
+    job.wait_until(got)
+    job.signal_all(signal.SIGSTOP)
+    shutil.rmtree(fork.run_dir)
+    if is_replaced:
+        start_job(fork, "", "log(7)").finish()
+    before = fork.snapshot()
+    job.signal_all(signal.SIGCONT)
+    release(fork)
+    assert "was moved or removed" in job.finish()
+    assert fork.snapshot() == before and fork.run_dir.exists() == is_replaced
+    assert got() == [1]
+
+
+def test_a_job_that_lost_its_lock_leaves_the_next_note_alone(fork):
+    first = start_job(fork, "", "wait(); job.exit_code = 1")
+    start_job(fork, "", "job.exit_code = 2").finish()  # the lock is taken, so this one notes nothing
+    assert read_job(fork.run_dir)["pid"] == first.process.pid
+    (fork.run_dir / "train.lock").unlink()
+    start_job(fork, "", "job.exit_code = 3").finish()
+    release(fork)
+    first.finish()
+    assert read_job(fork.run_dir)["exit_code"] == 3
+
+
+@pytest.mark.parametrize("note", ["", "[]", '{"exit_code": null}'])
+def test_a_damaged_note_holds_no_record_back(fork, got, note):
+    append_records(fork.run_dir, [1])
+    (fork.run_dir / "job.json").write_text(note)
+    fork.relay("mine:direct").finish()
+    assert got() == [1]

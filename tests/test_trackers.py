@@ -2,17 +2,21 @@
 
 import json
 import shutil
+import signal
 import sys
 import wave
 
+import numpy as np
 import pytest
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from harness import append_records, assert_same_run
-from log_utils import rewind_metrics
+from harness import ROOT, append_records, assert_same_run
+from log_utils import histogram, rewind_metrics
+from test_relay import release, start_job
 
 TEXT = "<b>é</b> *x*"
+EAGER = {"WANDB_X_FILE_STREAM_TRANSMIT_INTERVAL": "0.2"}
 
 
 def read_events(fork):
@@ -79,7 +83,7 @@ def test_redone_steps_arrive_with_their_new_values_from_a_moved_folder(fork, wan
 
 def test_a_killed_relay_neither_skips_nor_repeats(fork, wandb_server):
     append_records(fork.run_dir, [1, 2, 3])
-    relay = fork.relay("wandb,tensorboard", "--follow", **wandb_server.env, WANDB_X_FILE_STREAM_TRANSMIT_INTERVAL="0.2")
+    relay = fork.relay("wandb,tensorboard", "--follow", **wandb_server.env, **EAGER)
     relay.wait_until(lambda: wandb_server.steps() == [1, 2, 3])
     wandb_server.down = True
     append_records(fork.run_dir, [4])
@@ -117,7 +121,7 @@ def test_a_sweep_decides_the_id_and_the_project(fork, wandb_server):
 def test_wandb_in_trouble_costs_nothing(fork, wandb_server, unbroken, trouble):
     fork.edit("log_utils.py", "EXIT_WAIT_SECONDS = 20", f"EXIT_WAIT_SECONDS = {20 if trouble == 'no key' else 3}")
     wandb_server.down = trouble == "down"
-    env = wandb_server.env | {"WANDB_X_FILE_STREAM_TRANSMIT_INTERVAL": "0.2"}
+    env = wandb_server.env | EAGER
     if trouble == "no key":
         del env["WANDB_API_KEY"]
     job = fork.start("--trackers wandb", **env, FAULT=f"wait:{7 if trouble == 'goes down' else 0}:0")
@@ -137,7 +141,7 @@ def test_wandb_in_trouble_costs_nothing(fork, wandb_server, unbroken, trouble):
 def test_an_upload_that_times_out_is_not_taken_for_delivered(fork, wandb_server):
     fork.edit("log_utils.py", "WANDB_UPLOAD_SECONDS = 60", "WANDB_UPLOAD_SECONDS = 2")
     append_records(fork.run_dir, [1])
-    relay = fork.relay("wandb", "--follow", **wandb_server.env, WANDB_X_FILE_STREAM_TRANSMIT_INTERVAL="0.2")
+    relay = fork.relay("wandb", "--follow", **wandb_server.env, **EAGER)
     relay.wait_until(wandb_server.steps)
     wandb_server.down = True
     relay.process.terminate()
@@ -152,3 +156,131 @@ def test_an_upload_that_is_refused_is_not_taken_for_delivered(fork, wandb_server
     wandb_server.refusing = False
     fork.relay("wandb", **wandb_server.env).finish()
     assert wandb_server.steps() == [1]
+
+
+def test_histograms_arrive_as_histograms(fork, wandb_server):
+    values = np.random.default_rng(0).normal(size=1000)
+    counts, edges = np.histogram(values, 64)
+    append_records(fork.run_dir, [1], weights=histogram(values), empty=histogram([np.nan]))
+    assert "warning" not in fork.relay("wandb,tensorboard", **wandb_server.env).finish()
+    (row,) = wandb_server.rows()
+    assert row["weights"] == {"_type": "histogram", "values": counts.tolist(), "bins": pytest.approx(edges)}
+    events = read_events(fork)
+    assert events.Tags()["histograms"] == ["weights"]
+    bars = events.Histograms("weights")[0].histogram_value
+    assert bars.bucket == counts.tolist()
+    assert [bars.min, *bars.bucket_limit] == pytest.approx(edges)
+
+
+@pytest.mark.parametrize("relay_between", [False, True])
+def test_tensorboard_keeps_two_records_of_one_step(fork, relay_between):
+    for step in (1, 2):
+        append_records(fork.run_dir, [step], train=step)
+        if relay_between:
+            fork.relay("tensorboard").finish()
+        append_records(fork.run_dir, [step], val=-step)
+    fork.relay("tensorboard").finish()
+    events = read_events(fork)
+    assert [(event.step, event.value) for event in events.Scalars("train")] == [(1, 1), (2, 2)]
+    assert [(event.step, event.value) for event in events.Scalars("val")] == [(1, -1), (2, -2)]
+
+
+def test_wandb_skips_only_the_first_record_of_a_step_if_it_has_only_that(fork, wandb_server):
+    append_records(fork.run_dir, [1], time=5, train=1)
+    fork.relay("wandb", **wandb_server.env).finish()
+    (fork.run_dir / "relay/wandb.sent").unlink()
+    append_records(fork.run_dir, [1], time=5, val=2)
+    fork.relay("wandb", **wandb_server.env).finish()
+    assert [(row.get("train"), row.get("val")) for row in wandb_server.rows()] == [(1, None), (None, 2)]
+
+
+def test_wandb_describes_the_job_and_not_the_relay(fork, wandb_server):
+    body = "ballast = b'x' * 2**30; log(1); wait(); 1 / 0"
+    job = start_job(fork, "wandb", body, **wandb_server.env, **EAGER, WANDB_X_STATS_SAMPLING_INTERVAL="0.2")
+    job.wait_until(lambda: any("system.proc.memory.rssMB" in row for row in wandb_server.system_metrics))
+    assert max(row.get("system.proc.memory.rssMB", 0) for row in wandb_server.system_metrics) > 1024
+    release(fork)
+    job.finish(1)
+    assert wandb_server.exit_codes == [1]
+    metadata = json.loads(wandb_server.files["wandb-metadata.json"])
+    assert metadata["program"] == str(fork.folder / "job.py")
+    assert metadata["args"] == ["wandb", body]
+    assert [row["_timestamp"] for row in wandb_server.rows()] == [record["time"] for record in fork.records()]
+
+
+def test_wandb_learns_the_outcome_from_a_later_relay(fork, wandb_server):
+    start_job(fork, "", "log(1); wait()").kill()
+    fork.relay("wandb", **wandb_server.env, WANDB_X_STATS_SAMPLING_INTERVAL="0.1").finish()
+    start_job(fork, "", "log(2)").finish()
+    fork.relay("wandb", **wandb_server.env).finish()
+    assert wandb_server.exit_codes == [128 + signal.SIGKILL, 0]
+    assert wandb_server.system_metrics == []
+
+
+def test_wandb_learns_of_a_preemption_that_signals_every_process(fork, wandb_server):
+    body = "signal.signal(signal.SIGTERM, lambda *_: None); log(1); wait(); log(2); job.exit_code = 143"
+    job = start_job(fork, "wandb", body, **wandb_server.env, **EAGER)
+    job.wait_until(wandb_server.steps)
+    job.signal_all(signal.SIGTERM)
+    release(fork)
+    assert "deliver the rest" not in job.finish()
+    assert wandb_server.steps() == [1, 2]
+    assert wandb_server.exit_codes[-1] == 143
+
+
+@pytest.mark.parametrize("mode", ["offline", "disabled"])
+def test_a_mode_from_the_settings_file_does_not_count_as_delivered(fork, wandb_server, mode):
+    append_records(fork.run_dir, [1, 2])
+    python = ["env", "-u", "WANDB_MODE", sys.executable]  # the variable would win over the file
+    fork.spawn(*python, "-m", "wandb", mode, **wandb_server.env).finish()
+    fork.spawn(*python, "log_utils.py", "relay", "run", "--to", "wandb", **wandb_server.env).finish()
+    assert not wandb_server.runs
+    fork.relay("wandb", **wandb_server.env).finish()
+    assert wandb_server.steps() == [1, 2]
+    assert "dummy" not in str(wandb_server.runs)
+
+
+def test_a_stored_dummy_identity_is_dropped(fork, wandb_server):
+    append_records(fork.run_dir, [1])
+    fork.relay("wandb", **wandb_server.env | {"WANDB_MODE": "disabled"}).finish()
+    (fork.run_dir / "relay/wandb-disabled.sent").rename(fork.run_dir / "relay/wandb.sent")
+    (fork.run_dir / "wandb_run.json").write_text('{"id": "dummy-a1", "entity": "dummy", "project": "dummy"}')
+    append_records(fork.run_dir, [2])
+    fork.relay("wandb", **wandb_server.env).finish()
+    assert wandb_server.steps() == [1, 2]
+    assert "dummy" not in str(wandb_server.runs)
+
+
+@pytest.mark.parametrize("status", [410, 409])
+def test_a_deleted_run_is_sent_again_as_a_new_one(fork, wandb_server, status):
+    append_records(fork.run_dir, [1])
+    fork.relay("wandb", **wandb_server.env, WANDB_PROJECT="shoes").finish()
+    (old,) = wandb_server.runs
+    wandb_server.delete(old, status)
+    append_records(fork.run_dir, [2])
+    assert f"{old} was deleted" in fork.relay("wandb", **wandb_server.env, WANDB_INIT_TIMEOUT="10").finish()
+    assert wandb_server.steps() == [1, 2]
+    (run,) = wandb_server.runs.values()
+    assert (run["project"], run["displayName"]) == ("shoes", "run")
+
+
+def test_a_deleted_run_that_the_user_names_is_refused(fork, wandb_server):
+    append_records(fork.run_dir, [1])
+    wandb_server.deleted["mine"] = 410
+    assert "unset WANDB_RUN_ID" in fork.relay("wandb", **wandb_server.env, WANDB_RUN_ID="mine").finish(None)
+
+
+@pytest.mark.slow
+def test_the_example_trackers_pass_over_a_histogram_and_mlflow_learns_the_outcome(fork):
+    pytest.importorskip("mlflow")
+    pytest.importorskip("matplotlib")
+    append_records(fork.run_dir, [1], weights=histogram([1, 2]))
+    start_job(fork, "", "job.exit_code = 143").finish()
+    fork.relay("examples.trackers.mlflow_tracker:track,examples.trackers.curves:track", PYTHONPATH=str(ROOT)).finish()
+    assert (fork.run_dir / "curves.png").exists()
+    fork.python("""
+import mlflow
+client = mlflow.MlflowClient("sqlite:///run/mlflow.db")
+(run,) = client.search_runs([client.get_experiment_by_name("train").experiment_id])
+assert (run.data.metrics, run.info.status) == ({"loss": 1}, "KILLED")
+""")
