@@ -1,0 +1,97 @@
+"""What a stream really does, found out by reading its first examples more than once."""
+
+import io
+import pickle
+from typing import Any, NamedTuple
+
+import torch
+
+from plumbing.console import fail
+from plumbing.ranks import from_every_rank
+from plumbing.streams.reading import BLOCK, START, Mark, Reading, checksum, looking
+from plumbing.streams.shards import Shards, StreamError, has_state, kind_of
+
+LENGTH = 4 * BLOCK  # examples to compare
+MOST_SHARDS = 4  # to try, in search of one that is long enough
+
+
+class Sample(NamedTuple):
+    shard: int
+    checksums: list[int]
+    mark: Mark  # after the first block
+    has_state: bool
+
+
+class Traits(NamedTuple):
+    is_empty: bool
+    repeats: bool  # it gives the same examples at every reading
+    state_flaw: str  # why its state cannot be used, or nothing
+
+
+def examine(dataset: Any, title: str, seed: int) -> tuple[Shards, Traits]:
+    """A collective."""
+    with looking(title):
+        shards = kind_of(dataset)(dataset, title, seed)
+        sample = find_sample(shards)
+        again = checksums(Reading(shards, sample.shard, 0), LENGTH)
+        repeats = again == sample.checksums and shards.is_seeded
+        state_flaw = flaw_of_state(shards, sample, repeats)
+    if sample.checksums and not again:
+        fail(f"{title} is empty when it is read a second time; let its __iter__ start from the beginning")
+
+    ranks = from_every_rank((repeats, shards.count, sample.checksums))
+    repeats = all(repeats_there for repeats_there, _, _ in ranks)
+    if any(rank != ranks[0] for rank in ranks) and (repeats or not shards.is_seeded):
+        fail(
+            f"{title} differs between the processes; build the same one on each, with a seed for any shuffle, "
+            "and do not split it by rank: that is done for you"
+        )
+    return shards, Traits(not sample.checksums, repeats, state_flaw)
+
+
+def checksums(reading: Reading, most: int) -> list[int]:
+    return [checksum(item) for item in reading.take(most)]
+
+
+def find_sample(shards: Shards) -> Sample:
+    best = read_sample(shards, 0)
+    for index in range(1, shards.count):
+        if len(best.checksums) == LENGTH or (best.checksums and index >= MOST_SHARDS):
+            break
+        best = max(best, read_sample(shards, index), key=lambda sample: len(sample.checksums))
+    return best
+
+
+def read_sample(shards: Shards, index: int) -> Sample:
+    reading = Reading(shards, index, 0)
+    first = checksums(reading, BLOCK)
+    mark = START
+    if has_state(reading.stream) and is_plain(reading.stream.state_dict()):
+        mark = Mark(len(first), pickle.dumps(reading.stream.state_dict()))
+    return Sample(index, first + checksums(reading, LENGTH - BLOCK), mark, has_state(reading.stream))
+
+
+def flaw_of_state(shards: Shards, sample: Sample, repeats: bool) -> str:
+    if not sample.has_state:
+        return "has no state_dict() and load_state_dict()"
+    if sample.mark.state is None:
+        return "has a state that is not made of plain values"
+    if not repeats or len(sample.checksums) <= BLOCK:  # there is nothing to compare
+        return ""
+    try:
+        resumed = checksums(Reading(shards, sample.shard, 0, sample.mark), LENGTH - BLOCK)
+    except StreamError as error:
+        return f"cannot load its own state ({error.__cause__!r})"
+    return "" if resumed == sample.checksums[BLOCK:] else "has a state that leaves something out, as a shuffle buffer"
+
+
+def is_plain(state: Any) -> bool:
+    """Could a checkpoint that holds it be opened without running code?"""
+    file = io.BytesIO()
+    try:
+        torch.save(state, file)
+        file.seek(0)
+        torch.load(file, weights_only=True)
+    except Exception:  # pickling raises many kinds
+        return False
+    return True

@@ -1,0 +1,133 @@
+"""Reading one shard, so that its examples are the same whoever reads it and wherever that reader began."""
+
+import pickle
+import traceback
+import zlib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from itertools import islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from plumbing.console import briefly
+from plumbing.nested import fingerprint
+from plumbing.seeds import LOADING, keeping_generators, seed_all
+from plumbing.streams.shards import Shards, StreamError
+
+BLOCK = 8  # examples that are read under one seed
+ADDRESSES = ("__url__", "__local_path__")  # WebDataset's; a folder that has moved holds the same data
+
+
+class Mark(NamedTuple):
+    """A point at which a shard can be entered."""
+
+    examples: int = 0  # before it
+    state: bytes | None = None  # pickled, since a stream may go on changing what state_dict() has returned
+
+
+START = Mark()
+
+
+class Reading:
+    """One pass through one shard.
+
+    A stream may draw from the global generators, which other shards and the model draw from too.
+    So it is read in blocks, each under a seed that follows from its place.
+    """
+
+    def __init__(self, shards: Shards, index: int, epoch: int, mark: Mark = START, mark_every: int = 0) -> None:
+        self.shards = shards
+        self.index = index
+        self.epoch = epoch
+        self.mark = mark
+        self.mark_every = mark_every  # a multiple of BLOCK, or 0 for no marks
+        self.taken = mark.examples
+        self.first_seed = zlib.crc32(f"{shards.title} {epoch} {index}".encode())
+        self.items: Iterator[Any] | None = None
+        self.block: list[Any] = []
+        self.has_ended = False
+
+    def take(self, most: int) -> list[Any]:
+        """Fewer only at the shard's end."""
+        items: list[Any] = []
+        while len(items) < most and (self.block or not self.has_ended):
+            if not self.block:
+                self.read_block()
+            part = self.block[: most - len(items)]
+            del self.block[: len(part)]
+            self.taken += len(part)
+            items += part
+        return items
+
+    def read_block(self) -> None:
+        try:
+            self.block = self.next_block()
+        except StreamError:
+            raise
+        except (Exception, SystemExit) as error:
+            raise explained(error, f"{self.shards.name(self.index)} past example {self.taken:,}") from error
+        self.has_ended = len(self.block) < BLOCK
+
+    def next_block(self) -> list[Any]:
+        if self.items is None:
+            self.stream = self.shards.open(self.index, self.epoch)
+            if self.mark.state is not None:
+                self.stream.load_state_dict(pickle.loads(self.mark.state))
+        elif self.mark_every and self.taken % self.mark_every == 0:
+            self.mark = Mark(self.taken, pickle.dumps(self.stream.state_dict()))
+        seed_all(self.shards.seed, self.first_seed + self.taken // BLOCK, LOADING)
+        if self.items is None:
+            self.items = each(self.stream)
+        return list(islice(self.items, BLOCK))
+
+
+def each(stream: Any) -> Iterator[Any]:
+    """islice calls iter() at every block, at which a stream that is its own iterator would start again."""
+    for item in stream:  # noqa: UP028
+        yield item
+
+
+def explained(error: BaseException, what: str) -> StreamError:
+    if isinstance(error, SystemExit):  # a message of the user's own
+        return StreamError(str(error).removeprefix("error: "))
+    cause = briefly(error)
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        if Path(frame.filename).parent == Path(__file__).parents[2]:
+            cause += f", at {Path(frame.filename).name}:{frame.lineno}"
+            break
+    return StreamError(f"cannot read {what} ({cause}); mend it, and run the command again")
+
+
+@contextmanager
+def looking(title: str) -> Iterator[None]:
+    """For reading outside the loop: it draws nothing, and a fault ends the run with a message."""
+    try:
+        with keeping_generators():
+            yield
+    except StreamError as error:
+        raise SystemExit(f"error: {error}") from None
+    except Exception as error:
+        raise SystemExit(f"error: {explained(error, title)}") from None
+
+
+def first_examples(shards: Shards, most: int) -> list[Any]:
+    items: list[Any] = []
+    with looking(shards.title):
+        for index in range(shards.count):
+            items += Reading(shards, index, 0).take(most - len(items))
+            if len(items) == most:
+                break
+    return items
+
+
+def checksum(item: Any) -> int:
+    """Enough to know an example again, and cheap enough for every micro-batch."""
+    return fingerprint(glimpse(item))
+
+
+def glimpse(item: Any) -> Any:
+    if isinstance(item, Mapping):
+        return [glimpse(value) for key, value in item.items() if key not in ADDRESSES]
+    if isinstance(item, (list, tuple)):
+        return [len(item), *map(glimpse, item[:: len(item) // 8 + 1])]
+    return item
