@@ -1,4 +1,4 @@
-"""One contender of the benchmark: `contenders.py NAME DEVICE`, beside train.py, model.py and data.py.
+"""One contender of the benchmark: `contenders.py NAME DEVICE TASK`, in a copy of the template.
 
 All do the same arithmetic on the same model and data: two micro-batches of 32 for each rank, clipping,
 fused AdamW and a foreach EMA. The peers have logging, progress bars and checkpoints switched off.
@@ -20,10 +20,11 @@ from torch.utils.data import DataLoader, DistributedSampler
 import data
 import model
 
-NAME, DEVICE = sys.argv[1:]
+NAME, DEVICE, TASK = sys.argv[1:]
 WORLD_SIZE, LOCAL_RANK = int(os.environ["WORLD_SIZE"]), int(os.environ["LOCAL_RANK"])
 MICRO_BATCH, ACCUMULATE, LR, DECAY, ENDLESS = 32, 2, 1e-3, 0.999, 10**8
 ON_GPU = DEVICE == "cuda"
+READY_BATCHES = 16
 
 
 def take_turns():
@@ -37,18 +38,32 @@ def take_turns():
             if ON_GPU:
                 torch.cuda.synchronize()
             referee.send(time.perf_counter() - began)
-            if not (steps_left := referee.recv()):
+            steps_left = referee.recv()
+            if not steps_left:
                 os._exit(0)
             began = time.perf_counter()
 
     register_optimizer_step_post_hook(after_step)
 
 
+def make_batches_ready():
+    """Changes data.py, so that a micro-batch costs one look-up in a list that is on the device."""
+    dataset, _, info = data.build_datasets(data.DataConfig())
+    collate = data.build_collate(data.DataConfig(), info)
+    ready = []
+    for first in range(0, READY_BATCHES * MICRO_BATCH, MICRO_BATCH):
+        batch = collate([dataset[index] for index in range(first, first + MICRO_BATCH)])
+        ready.append({key: value.to(DEVICE) for key, value in batch.items()})
+    data.build_datasets = lambda config: (range(len(dataset)), [], info)
+    data.build_collate = lambda config, info: lambda indices: ready[indices[0] % READY_BATCHES]
+
+
 def build(shard):
     dataset, _, info = data.build_datasets(data.DataConfig())
     sampler = DistributedSampler(dataset) if shard else None
     collate = data.build_collate(data.DataConfig(), info)
-    loader = DataLoader(dataset, MICRO_BATCH, not shard, sampler, collate_fn=collate, drop_last=True, pin_memory=ON_GPU)
+    pin = ON_GPU and TASK != "ready"
+    loader = DataLoader(dataset, MICRO_BATCH, not shard, sampler, collate_fn=collate, drop_last=True, pin_memory=pin)
     network = model.build_model(model.ModelConfig(), info)
     return loader, network.to(f"cuda:{LOCAL_RANK}" if ON_GPU else "cpu")
 
@@ -89,11 +104,15 @@ def bare():
         update_ema()
 
 
-def template():
+def template(*more_flags):
     flags = f"--steps {ENDLESS} --batch-size {MICRO_BATCH * ACCUMULATE * WORLD_SIZE} --micro-batch-size {MICRO_BATCH}"
     flags += f" --lr {LR} --warmup-steps 0 --log-every 10 --eval-every 0 --save-every 0 --device {DEVICE}"
-    sys.argv = ["train.py", *flags.split()]
+    sys.argv = ["train.py", *flags.split(), *more_flags]
     runpy.run_module("train", run_name="__main__", alter_sys=True)
+
+
+def graphs():
+    template("--cuda-graphs", "--out-dir", "graphs")
 
 
 def accelerate():
@@ -152,5 +171,7 @@ if __name__ == "__main__":
     if ON_GPU:
         torch.cuda.set_device(LOCAL_RANK)
         torch.set_float32_matmul_precision("high")
+    if TASK == "ready":
+        make_batches_ready()
     take_turns()
     globals()[NAME]()

@@ -55,5 +55,6 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         for name in ("train.py", "log_utils.py"):
             shutil.copy(ROOT / name, scratch)
+        shutil.copytree(ROOT / "plumbing", Path(scratch) / "plumbing")
         relays(Path(scratch))
         short_runs(Path(scratch))

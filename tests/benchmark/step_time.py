@@ -4,6 +4,8 @@
     python tests/benchmark/step_time.py [--device cuda]
 
 All contenders are alive at once and take short turns. Each turn is compared with the bare loop's of that round.
+The tasks are a toy MLP, the shipped model and data, and the shipped model on batches that are ready on the device.
+In the last, train.py also runs with --cuda-graphs.
 """
 
 import argparse
@@ -21,19 +23,18 @@ from pathlib import Path
 
 HERE = Path(__file__).parent
 ROOT = HERE.parent.parent
-TASKS = {"mlp": (HERE / "mlp", 30), "default": (ROOT, 5)}  # folder, steps in a turn
+TASKS = {"mlp": (HERE / "mlp", 30), "default": (ROOT, 5), "ready": (ROOT, 30)}  # folder, steps in a turn
 WARM_UP_ROUNDS = 2
 
 
-def start(stack, folder, name, processes, device):
+def start(stack, folder, name, processes, device, task):
     listener = stack.enter_context(Listener(str(folder / f"{name}.socket"), backlog=processes))
     listener._listener._socket.settimeout(120)
     env = os.environ | {"REFEREE": listener.address, "OMP_NUM_THREADS": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
     launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={processes}"]
     output = stack.enter_context((folder / f"{name}.log").open("w"))
-    job = subprocess.Popen(
-        [*launcher, "contenders.py", name, device], cwd=folder, env=env, stdout=output, stderr=output
-    )
+    command = [*launcher, "contenders.py", name, device, task]
+    job = subprocess.Popen(command, cwd=folder, env=env, stdout=output, stderr=output)
     stack.enter_context(job)
     stack.callback(job.terminate)
     return listener
@@ -57,19 +58,30 @@ def take_turn(ranks, steps):
     return max(rank.recv() for rank in ranks) / steps
 
 
+def repeat_notes_on_graphs(log):
+    """A run that trained without its graphs must not pass for one with them."""
+    for line in log.read_text().splitlines():
+        if "--cuda-graphs" in line:
+            print(line)
+
+
 def race(task, processes, names, args):
     """Returns the seconds for a step, by contender and round."""
     source, steps = TASKS[task]
     times = {name: [] for name in names}
     with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
+        folder = Path(scratch)
         for path in (ROOT / "train.py", ROOT / "log_utils.py", source / "model.py", source / "data.py"):
-            shutil.copy(path, scratch)
-        shutil.copy(HERE / "contenders.py", scratch)
-        listeners = {name: start(stack, Path(scratch), name, processes, args.device) for name in names}
-        jobs = {name: connect(stack, Path(scratch), name, processes, listeners[name]) for name in names}
+            shutil.copy(path, folder)
+        shutil.copy(HERE / "contenders.py", folder)
+        shutil.copytree(ROOT / "plumbing", folder / "plumbing")
+        listeners = {name: start(stack, folder, name, processes, args.device, task) for name in names}
+        jobs = {name: connect(stack, folder, name, processes, listeners[name]) for name in names}
         for turn in range(WARM_UP_ROUNDS + args.rounds):
             for name in names[turn % len(names) :] + names[: turn % len(names)]:
                 times[name].append(take_turn(jobs[name], steps))
+        if "graphs" in names:
+            repeat_notes_on_graphs(folder / "graphs.log")
     return {name: seconds[WARM_UP_ROUNDS:] for name, seconds in times.items()}
 
 
@@ -84,15 +96,17 @@ def summarise(races, name):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, help="mlp and default; on a GPU, ready too")
     parser.add_argument("--processes", nargs="+", type=int, default=[1, 2])
     parser.add_argument("--peers", nargs="*", default=["accelerate", "lightning"])
     parser.add_argument("--rounds", type=int, default=70, help="turns for each contender in a launch")
     parser.add_argument("--launches", type=int, default=3, help="a process keeps its luck, so start each afresh")
     args = parser.parse_args()
-    names = ["bare", "template", *args.peers]
+    usual_tasks = list(TASKS) if args.device == "cuda" else ["mlp", "default"]
     print("task     processes  contender   ms/step  over bare: median (quartiles), and each launch's median")
-    for task in args.tasks:
+    for task in args.tasks or usual_tasks:
+        ours = ["template", "graphs"] if task == "ready" else ["template"]
+        names = ["bare", *ours, *args.peers]
         for processes in args.processes:
             races = [race(task, processes, names, args) for _ in range(args.launches)]
             for name in names:
