@@ -3,22 +3,21 @@
 import importlib
 import importlib.util
 import time
-import traceback
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from log_utils import Record
-from plumbing.collectives import noting_collectives
-from plumbing.console import fail, say, say_once
+from plumbing.collectives import CollectiveWatch
+from plumbing.console import fail, say_once
 from plumbing.indexed import IndexedTraining, IndexedValidation
-from plumbing.loading import CATCHING_UP, WAITING, Loaded, Loading, is_stream
+from plumbing.loading import CATCHING_UP, Loaded, Loading, is_stream
 from plumbing.nested import move
 from plumbing.own_generators import check_own_generators
-from plumbing.ranks import RANK, WORLD_SIZE, from_every_rank, max_over_ranks, on_any_rank
+from plumbing.ranks import RANK, WORLD_SIZE, max_over_ranks, on_any_rank
+from plumbing.reading import ENDED, read_with_care, rounds
 from plumbing.run import Run
 from plumbing.seeds import FORWARD, LOADING, SETUP, seed_all
-from plumbing.watchdog import stop_with_error
 
 SAMPLE_ITEMS = 8
 MOST_READ_AHEAD = 16  # micro-batches
@@ -53,13 +52,6 @@ def by_split(val_set: Any) -> Record:
             fail(f"the validation sets are named {list(val_set)}; give each a name in text")
         return {f"val/{name}": dataset for name, dataset in val_set.items()}
     return {"val": [] if val_set is None else val_set}
-
-
-def describe_failure(error: BaseException, split: str) -> str:
-    if isinstance(error, SystemExit):
-        return str(error.code).removeprefix("error: ")
-    place = traceback.extract_tb(error.__traceback__)[-1]
-    return f"reading the {split} set failed at {place.filename}:{place.lineno}: {type(error).__name__}: {error}"
 
 
 class MicroBatches:
@@ -102,8 +94,6 @@ class MicroBatches:
         micro = self.first(SAMPLE_ITEMS, next(iter(self.val))) or self.first(SAMPLE_ITEMS)
         return micro and micro.batch
 
-    # Training
-
     def start(self, step: int) -> None:
         """Returns once every rank has data for the next step, or the run is to stop. A collective."""
         watchdog, steps = self.run.watchdog, self.run.cfg.steps - step
@@ -128,22 +118,12 @@ class MicroBatches:
 
     def fill(self, until: float) -> bool:
         """Reads the start of the next step. False if it gave up, because the run is to stop."""
-        watchdog = self.run.watchdog
         while self.is_behind() and time.monotonic() < until:
-            try:
-                item = next(self.feed)
-            except (Exception, SystemExit) as error:
-                stop_with_error(describe_failure(error, "train"))
+            item = read_with_care(self.feed, "train", self.run.watchdog)
+            if item == ENDED:
                 return False
             if isinstance(item, Loaded):
                 self.ready.append(item)
-            elif item is not WAITING:
-                watchdog.idle_seconds = 0.0
-            elif watchdog.is_overdue:
-                watchdog.give_up_on_loader()
-                return False
-            if watchdog.received:
-                return False
         return True
 
     def read_ahead(self) -> None:
@@ -181,67 +161,26 @@ class MicroBatches:
         if state["stream"]:
             self.train.load_state_dict(state["stream"])
 
-    # Validation
-
     def validation(self) -> Iterator[MicroBatch]:
         """This rank's share of each set in turn. A collective, which ends early if the run must hurry."""
-        for split in self.val:
-            for loaded in self.rounds(split):
-                if WORLD_SIZE > 1 and self.has_collective is None:
-                    with noting_collectives() as collectives:
-                        yield from self.in_step_with_the_others(loaded, split)
-                    self.has_collective = on_any_rank(collectives)
-                elif self.has_collective:
-                    yield from self.in_step_with_the_others(loaded, split)
-                elif loaded:
-                    yield MicroBatch(self.on_device(loaded.batch), loaded.size, loaded.number, split)
+        for split, source in self.val.items():
+            for loaded, sizes in rounds(source, split, self.run.watchdog):
+                is_even = len(set(sizes)) == 1
+                if not is_even and self.has_collective is None:
+                    with CollectiveWatch() as watch:
+                        yield from self.filler(max(sizes), split)
+                    self.has_collective = on_any_rank(watch.shapes)
+                # With a collective, all ranks make a pass of each size that one of them has.
+                for size in sorted(set(sizes) - {0}):
+                    if loaded and loaded.size == size:
+                        yield MicroBatch(self.on_device(loaded.batch), size, loaded.number, split)
+                    elif self.has_collective:
+                        say_once("the model has a collective, so idle ranks validate fillers, which do not count")
+                        yield from self.filler(size, split)
 
-    def rounds(self, split: str) -> Iterator[Loaded | None]:
-        """As many on every rank, with None once this rank's share has ended."""
-        source, watchdog = self.val[split], self.run.watchdog
-        feed = source.read()
-        began, next_notice = time.monotonic(), 10.0
-        while not watchdog.failure and watchdog.stop <= 0:
-            loaded = self.next_to_validate(feed, split)
-            seconds = time.monotonic() - began
-            if source.length is None and seconds > next_notice:
-                say(f"the {split} stream has been validating for {seconds:.0f} s; if it is endless, cut it with take(n)")
-                next_notice *= 2
-            if source.length is None and seconds > watchdog.timeout:
-                stop_with_error(
-                    f"the {split} stream has not ended within --timeout {watchdog.timeout:g}; "
-                    "if it is endless, cut it with take(n) or itertools.islice, and else raise --timeout"
-                )
-            if watchdog.must_hurry() or not on_any_rank(loaded):
-                return
-            yield loaded
-
-    def next_to_validate(self, feed: Iterator[Any], split: str) -> Loaded | None:
-        watchdog = self.run.watchdog
-        try:
-            for item in feed:
-                if isinstance(item, Loaded):
-                    return item
-                if watchdog.received:
-                    break
-                if item == CATCHING_UP:
-                    watchdog.idle_seconds = 0.0
-                elif watchdog.is_overdue:
-                    watchdog.give_up_on_loader()
-                    break
-        except (Exception, SystemExit) as error:
-            stop_with_error(describe_failure(error, split))
-        return None
-
-    def in_step_with_the_others(self, loaded: Loaded | None, split: str) -> Iterator[MicroBatch]:
-        """A pass for each size that a rank has, in which the other ranks take a filler of that size."""
-        for size in sorted(set(from_every_rank(loaded.size if loaded else 0)) - {0}):
-            if loaded and loaded.size == size:
-                yield MicroBatch(self.on_device(loaded.batch), size, loaded.number, split)
-            elif filler := self.first(size, split):
-                if self.has_collective:
-                    say_once("the model has a collective, so validation fills idle ranks with items that do not count")
-                yield filler
+    def filler(self, size: int, split: str) -> list[MicroBatch]:
+        micro = self.first(size, split)
+        return [micro] if micro else []
 
     def with_val_loss(self, results: Record) -> Record:
         """The first of several sets also gives val/loss."""

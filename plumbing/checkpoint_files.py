@@ -27,6 +27,12 @@ def list_checkpoints(out_dir: Path) -> dict[int, Path]:
     return dict(sorted(((int(path.stem[5:]), path) for path in paths), reverse=True))
 
 
+def prune(out_dir: Path, keep: int, keep_every: int, kept: set[int]) -> None:
+    for step, path in list(list_checkpoints(out_dir).items())[keep:]:
+        if step not in kept and not (keep_every and step % keep_every == 0):
+            path.unlink()
+
+
 def read_checkpoint(path: Path) -> Record:
     return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
 

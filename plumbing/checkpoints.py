@@ -11,7 +11,14 @@ import torch
 
 import log_utils
 from log_utils import Record, exclude
-from plumbing.checkpoint_files import check_loadable, checkpoint_path, is_whole, list_checkpoints, read_checkpoint
+from plumbing.checkpoint_files import (
+    check_loadable,
+    checkpoint_path,
+    is_whole,
+    list_checkpoints,
+    prune,
+    read_checkpoint,
+)
 from plumbing.console import fail, say
 from plumbing.flags import LAUNCH_SETTINGS, flag_name
 from plumbing.optimizers import follows_the_step
@@ -176,7 +183,7 @@ class Checkpointer:
         if not content["settled"]:
             (out_dir / UNSETTLED_FILE).write_text(str(content["step"]))
         self.write(out_dir, checkpoint_path(out_dir, content["step"]), content)
-        self.prune(out_dir)
+        prune(out_dir, self.cfg.keep, self.cfg.keep_every, self.kept)
 
     def write(self, out_dir: Path, path: Path, content: Record) -> None:
         self.state.check_finite(content, content["step"])
@@ -186,9 +193,3 @@ class Checkpointer:
             check_loadable(file.name)
             if self.run.folder.path != out_dir:
                 raise OSError(f"{out_dir} is no longer this job's")
-
-    def prune(self, out_dir: Path) -> None:
-        every = self.cfg.keep_every
-        for step, path in list(list_checkpoints(out_dir).items())[self.cfg.keep :]:
-            if step not in self.kept and not (every and step % every == 0):
-                path.unlink()

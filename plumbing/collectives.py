@@ -1,22 +1,26 @@
 """Notices the collectives in a model's pass, such as a contrastive loss's gather or SyncBatchNorm's."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
-import torch
-from torch.autograd import profiler
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from plumbing.nested import tensors_in
 
 
-@contextmanager
-def noting_collectives() -> Iterator[list[Any]]:
-    """Afterwards, the list has the shapes that each collective was given."""
-    shapes: list[Any] = []
-    if torch.autograd._profiler_enabled():  # a second one would end the user's
-        yield shapes
-        return
-    with profiler.profile(record_shapes=True) as profile:
-        yield shapes
-    for event in profile.kineto_results.events():
-        if event.name().startswith(("gloo:", "nccl:")):
-            shapes.append(event.shapes())
+class CollectiveWatch(TorchDispatchMode):
+    """Notes the shapes that each collective is given. A pass may round differently under it, so keep no result."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.shapes: list[Any] = []
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True  # or a compiled part of the model would fall back to eager mode
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if "c10d" in getattr(func, "namespace", ""):
+            self.shapes.append([tensor.shape for tensor in tensors_in(args)])
+        return func(*args, **(kwargs or {}))

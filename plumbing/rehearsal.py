@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from plumbing.batches import MicroBatch, MicroBatches
-from plumbing.collectives import noting_collectives
+from plumbing.collectives import CollectiveWatch
 from plumbing.console import fail, warn
 from plumbing.gradients import check_all_parameters_used
 from plumbing.ranks import WORLD_SIZE, from_rank_zero
@@ -57,11 +57,11 @@ def check_collectives(forward: Callable[[MicroBatch], Any], model: nn.Module, ba
     def shapes_with(size: int) -> list[Any]:
         micro = first_batch(batches, size)
         with undoing(model):
-            with noting_collectives() as shapes:
+            with CollectiveWatch() as watch:
                 loss, _, _ = forward(micro)
             loss.backward()  # FSDP expects one. DDP takes no part in it, as its own forward pass was not called.
         model.zero_grad()
-        return shapes
+        return watch.shapes
 
     largest = shapes_with(sizes[0])
     if not largest:

@@ -38,7 +38,9 @@ class State:
             if name in RESERVED or not (hasattr(part, "state_dict") and hasattr(part, "load_state_dict")):
                 fail(f"`state` cannot hold {name!r}; it needs state_dict(), load_state_dict() and a name of its own")
         self.built_with = {name: settings_of(part) for name, part in parts.items() if hasattr(part, "param_groups")}
-        self.small = [name for name in parts if not is_weights(parts[name]) and name not in (*self.built_with, "batches")]
+        self.small = [
+            name for name in parts if not is_weights(parts[name]) and name not in (*self.built_with, "batches")
+        ]
         small = {name: parts[name].state_dict() for name in self.small}
         file = io.BytesIO()
         torch.save(small, file)

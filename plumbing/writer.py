@@ -61,7 +61,9 @@ class Writer:
 
     def __init__(self, in_background: bool) -> None:
         self.in_background = in_background
-        self.thread = concurrent.futures.ThreadPoolExecutor(1, "writer")  # Python's exit waits for it, after a crash too
+        self.thread = concurrent.futures.ThreadPoolExecutor(
+            1, "writer"
+        )  # Python's exit waits for it, after a crash too
         self.last: list[concurrent.futures.Future[None]] = []
         self.has_failed = False
 

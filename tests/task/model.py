@@ -173,7 +173,7 @@ def after_step(optimizer, *_):
 
 def save_or_die(content, file, **options):
     whole_save(content, file, **options)
-    if hasattr(file, "name") and due("kill_in_save", -1):
+    if hasattr(file, "name") and content["step"] == int(FAULT_STEP):
         file.truncate(file.tell() // 2)
         os.kill(os.getpid(), signal.SIGKILL)
 
