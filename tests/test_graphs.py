@@ -14,7 +14,7 @@ from tape import TapeRecorder
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from harness import ROOT, import_file
+from harness import ROOT, assert_same_run, import_file, snippets
 from log_utils import Collect, Max, Mean, Statistic, Sum
 from plumbing import graph_checks, graphs
 from plumbing.seeds import seed_all
@@ -435,3 +435,14 @@ def test_a_recompiled_model_may_round_differently(device, capsys):
         net(torch.ones(rows, 2, device=device))["loss"].backward()
     assert [graph.uses for graph in net.graphs.values()] == [2, 2]
     assert not capsys.readouterr().out
+
+
+@pytest.mark.slow
+def test_a_fork_may_delete_the_graphs(fork, unbroken):
+    (diff,) = snippets("cuda_graphs.md", "diff")
+    for line in diff.splitlines(keepends=True):
+        fork.edit("train.py", line.removeprefix("-"), "")
+    for name in ("graphs.py", "graph_checks.py"):
+        (fork.folder / "plumbing" / name).unlink()
+    fork.train()
+    assert_same_run(fork, unbroken())
