@@ -74,6 +74,8 @@ def read_sample(shards: Shards, index: int) -> Sample:
 def flaw_of_state(shards: Shards, sample: Sample, repeats: bool) -> str:
     if not sample.has_state:
         return "has no state_dict() and load_state_dict()"
+    if shards.has_buffer:
+        return "leaves its shuffle buffer out of its state"
     if sample.mark.state is None:
         return "has a state that is not made of plain values"
     if not repeats or len(sample.checksums) <= BLOCK:  # there is nothing to compare
@@ -82,7 +84,7 @@ def flaw_of_state(shards: Shards, sample: Sample, repeats: bool) -> str:
         resumed = checksums(Reading(shards, sample.shard, 0, sample.mark), LENGTH - BLOCK)
     except StreamError as error:
         return f"cannot load its own state ({error.__cause__!r})"
-    return "" if resumed == sample.checksums[BLOCK:] else "has a state that leaves something out, as a shuffle buffer"
+    return "" if resumed == sample.checksums[BLOCK:] else "leaves something out of its state"
 
 
 def is_plain(state: Any) -> bool:

@@ -40,10 +40,7 @@ def raising_failures(feed: Feed) -> Iterator[Any]:
 
 @contextmanager
 def readers(work: Work, workers: int, loading: Loading) -> Iterator[list[Iterator[Any]]]:
-    """An iterator for each worker, or one if there are none.
-
-    Each worker has a loader to itself. So it looks like the only one, and no stream splits itself a second time.
-    """
+    """An iterator for each worker, or one if there are none. Each has a loader to itself, to be asked by itself."""
     if not workers:
         here = work(0)
         try:

@@ -9,6 +9,8 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from torch.utils.data._utils import worker
+
 from plumbing.console import briefly
 from plumbing.nested import fingerprint
 from plumbing.seeds import LOADING, keeping_generators, seed_all
@@ -60,12 +62,16 @@ class Reading:
         return items
 
     def read_block(self) -> None:
+        # Inside a loader worker, a stream would split itself a second time, or shuffle with another seed.
+        worker_info, worker._worker_info = worker._worker_info, None
         try:
             self.block = self.next_block()
         except StreamError:
             raise
         except (Exception, SystemExit) as error:
             raise explained(error, f"{self.shards.name(self.index)} past example {self.taken:,}") from error
+        finally:
+            worker._worker_info = worker_info
         self.has_ended = len(self.block) < BLOCK
 
     def next_block(self) -> list[Any]:

@@ -27,6 +27,7 @@ class Shards:
     why_whole = "has no shard(num_shards, index)"
     can_rewind = True
     is_seeded = True
+    has_buffer = False  # for shuffling, which is known to be left out of its state
 
     def __init__(self, dataset: Any, title: str, seed: int) -> None:
         self.dataset = dataset
@@ -130,6 +131,8 @@ class HuggingFaceShards(Shards):
         for step in steps_of(self.dataset._ex_iterable):
             if type(step).__name__ in self.WHOLE_ONLY:
                 self.keep_whole(self.WHOLE_ONLY[type(step).__name__])
+            if type(step).__name__ == "BufferShuffledExamplesIterable":
+                self.has_buffer = True
             if is_unseeded(getattr(step, "generator", None)):
                 self.is_seeded = False
 

@@ -153,7 +153,7 @@ class TrainingStream:
         if not self.traits.repeats:
             warn(
                 f"{TITLE} differs each time it is read, so a rerun will differ, and a resume or a second process "
-                "may repeat or skip examples; seed it, or let it draw from the global generators"
+                "may repeat or skip examples; seed it, and leave augmentation to the collate function"
             )
         if self.traits.state_flaw:
             what = "it" if shards.count == 1 else "each open shard"
