@@ -375,6 +375,10 @@ def test_skip_take_and_repeat_keep_their_meaning(tmp_path):
     assert set(numbers(train(lambda: whole.repeat(None), 3).batches)) == set(range(30))
 
 
+def test_a_slice_of_a_webdataset_keeps_its_meaning(shards):
+    assert numbers(validate(lambda: data.KINDS["tar"](shards).slice(8), ranks=2).values()) == list(range(8))
+
+
 def test_validation_stops_where_the_whole_interleaved_stream_does(tmp_path):
     data.write_shards(tmp_path, [10, 2, 2, 10])
     dataset = data.interleaved(tmp_path)
@@ -461,9 +465,9 @@ def test_an_empty_stream_is_refused(kind, tmp_path):
 def test_a_generator_is_read_once(tmp_path):
     data.write_shards(tmp_path, [40])
     assert numbers(train(builder("generator", tmp_path), 3, workers=2).batches) == list(range(36))
-    with pytest.raises(RuntimeError, match=r"ended after 40 examples.*__iter__"):
+    with pytest.raises(SystemExit, match=r"ended after 40 examples.*__iter__"):
         train(builder("generator", tmp_path), 4)
-    with pytest.raises(SystemExit, match="validation stream is a generator"):
+    with pytest.raises(SystemExit, match="val stream is a generator"):
         validate(builder("generator", tmp_path))
 
 
@@ -478,7 +482,7 @@ class Wrapped:
 def test_a_generator_inside_an_object_is_noticed(capsys):
     with pytest.raises(SystemExit, match="empty when it is read a second time"):
         train(lambda: Wrapped({"number": number} for number in range(20)), 1)
-    with pytest.raises(RuntimeError, match="gives no more examples"):
+    with pytest.raises(SystemExit, match="gives no more examples"):
         train(lambda: Wrapped({"number": number} for number in range(200)), 20)
     assert "differs each time" in capsys.readouterr().out
 
@@ -520,7 +524,9 @@ def test_a_damaged_shard_is_named(kind, suffix, workers, tmp_path):
     data.write_shards(tmp_path, [40] * 4)
     damage(tmp_path / f"002.{suffix}")
     for read in (lambda build: train(build, 20, workers=workers), lambda build: validate(build, workers=workers)):
-        with pytest.raises(RuntimeError, match=rf"^cannot read \S+/002\.{suffix} past example \d+ \(\w+: ") as error:
+        with pytest.raises(
+            SystemExit, match=rf"^error: cannot read \S+/002\.{suffix} past example \d+ \(\w+: "
+        ) as error:
             read(builder(kind, tmp_path))
         assert "\n" not in str(error.value)
 
@@ -538,5 +544,5 @@ def test_a_streams_own_refusal_comes_out_of_a_worker():
             yield from ({"number": number} for number in range(50))
             raise SystemExit("error: line 51 is bad")
 
-    with pytest.raises(RuntimeError, match=r"^line 51 is bad$"):
+    with pytest.raises(SystemExit, match=r"^error: line 51 is bad$"):
         train(Refusing, 5, workers=1)

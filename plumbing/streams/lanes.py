@@ -8,10 +8,11 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+from plumbing.console import fail
 from plumbing.order import examples_at
 from plumbing.streams.probe import Traits
 from plumbing.streams.reading import BLOCK, START, Mark, Reading, checksum
-from plumbing.streams.shards import Shards, StreamError
+from plumbing.streams.shards import Shards
 
 MOST_LANES = 64  # unless a step has more micro-batches. Each lane holds a shard open
 MOST_LANES_FOR_A_CUT = 16  # and so the most workers that a process with one micro-batch in a step can use
@@ -86,12 +87,12 @@ class Lane:
     def check_that_more_can_come(self, empty_turns: int) -> None:
         title = self.shards.title
         if not self.shards.can_rewind:
-            raise StreamError(
+            fail(
                 f"{title} has ended after {self.reading.taken:,} examples, and a generator cannot start again; "
                 "return an object whose __iter__ makes the generator, or lower --steps"
             )
         if empty_turns > 2 * self.shards.count:  # by then the lane has met every shard
-            raise StreamError(f"{title} gives no more examples; let its __iter__ start from the beginning")
+            fail(f"{title} gives no more examples; let its __iter__ start from the beginning")
 
     def skip(self, count: int) -> None:
         for start in range(0, count, MARK_EVERY):  # not all at once: they are the examples of many ranks
@@ -100,7 +101,7 @@ class Lane:
     def catch_up(self) -> Iterator[float]:
         """Goes to its place, by the stream's state if that leads there. Yields how far it has come."""
         if self.place.mark.state is not None and not self.traits.state_flaw:
-            with suppress(StreamError):  # the state may be that of other code; a damaged shard fails again below
+            with suppress(SystemExit):  # the state may be that of other code; a damaged shard fails again below
                 yield from self.read_from(self.place.mark)
                 if not self.has_changed:
                     return

@@ -8,8 +8,9 @@ import torch
 
 from plumbing.console import fail
 from plumbing.ranks import from_every_rank
-from plumbing.streams.reading import BLOCK, START, Mark, Reading, checksum, looking
-from plumbing.streams.shards import Shards, StreamError, has_state, kind_of
+from plumbing.seeds import keeping_generators
+from plumbing.streams.reading import BLOCK, START, Mark, Reading, checksum, fail_to_read
+from plumbing.streams.shards import Shards, has_state, kind_of
 
 LENGTH = 4 * BLOCK  # examples to compare
 MOST_SHARDS = 4  # to try, in search of one that is long enough
@@ -30,8 +31,11 @@ class Traits(NamedTuple):
 
 def examine(dataset: Any, title: str, seed: int) -> tuple[Shards, Traits]:
     """A collective."""
-    with looking(title):
-        shards = kind_of(dataset)(dataset, title, seed)
+    with keeping_generators():
+        try:
+            shards = kind_of(dataset)(dataset, title, seed)
+        except Exception as error:
+            fail_to_read(title, error)
         sample = find_sample(shards)
         again = checksums(Reading(shards, sample.shard, 0), LENGTH)
         repeats = again == sample.checksums and shards.is_seeded
@@ -82,8 +86,8 @@ def flaw_of_state(shards: Shards, sample: Sample, repeats: bool) -> str:
         return ""
     try:
         resumed = checksums(Reading(shards, sample.shard, 0, sample.mark), LENGTH - BLOCK)
-    except StreamError as error:
-        return f"cannot load its own state ({error.__cause__!r})"
+    except SystemExit as error:
+        return f"cannot load its own state ({error.__context__!r})"
     return "" if resumed == sample.checksums[BLOCK:] else "leaves something out of its state"
 
 

@@ -1,5 +1,6 @@
 """Runs a generator of micro-batches in this process, or in a loader worker of its own."""
 
+import atexit
 from collections.abc import Callable, Generator, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -8,7 +9,6 @@ from typing import Any, NamedTuple
 from torch.utils.data import IterableDataset
 
 from plumbing.loading import Loading
-from plumbing.streams.shards import StreamError
 from plumbing.workers import LOADERS, Feed
 
 Work = Callable[[int], Generator[Any, None, None]]  # of the reader's index
@@ -19,7 +19,7 @@ class Failure(NamedTuple):
 
 
 class Reported(IterableDataset):
-    """torch would wrap a message in a traceback, and take a SystemExit for a worker's death."""
+    """Carries a refusal out of the worker, which would otherwise die of it."""
 
     def __init__(self, work: Callable[[], Iterator[Any]]) -> None:
         self.work = work
@@ -27,14 +27,14 @@ class Reported(IterableDataset):
     def __iter__(self) -> Iterator[Any]:
         try:
             yield from self.work()
-        except (StreamError, SystemExit) as error:
-            yield Failure(str(error).removeprefix("error: "))
+        except SystemExit as error:
+            yield Failure(str(error))
 
 
 def raising_failures(feed: Feed) -> Iterator[Any]:
     for message in feed:
         if isinstance(message, Failure):
-            raise StreamError(message.message)
+            raise SystemExit(message.message)
         yield message
 
 
@@ -43,9 +43,11 @@ def readers(work: Work, workers: int, loading: Loading) -> Iterator[list[Iterato
     """An iterator for each worker, or one if there are none. Each has a loader to itself, to be asked by itself."""
     if not workers:
         here = work(0)
+        atexit.register(here.close)  # an open Parquet file fails if it is closed while Python takes itself apart
         try:
             yield [here]
         finally:
+            atexit.unregister(here.close)
             here.close()
         return
     ahead = -(-loading.ahead // workers)

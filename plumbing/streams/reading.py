@@ -4,17 +4,16 @@ import pickle
 import traceback
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from torch.utils.data._utils import worker
 
-from plumbing.console import briefly
+from plumbing.console import briefly, fail
 from plumbing.nested import fingerprint
 from plumbing.seeds import LOADING, keeping_generators, seed_all
-from plumbing.streams.shards import Shards, StreamError
+from plumbing.streams.shards import Shards
 
 BLOCK = 8  # examples that are read under one seed
 ADDRESSES = ("__url__", "__local_path__")  # WebDataset's; a folder that has moved holds the same data
@@ -66,10 +65,8 @@ class Reading:
         worker_info, worker._worker_info = worker._worker_info, None
         try:
             self.block = self.next_block()
-        except StreamError:
-            raise
-        except (Exception, SystemExit) as error:
-            raise explained(error, f"{self.shards.name(self.index)} past example {self.taken:,}") from error
+        except Exception as error:
+            fail_to_read(f"{self.shards.name(self.index)} past example {self.taken:,}", error)
         finally:
             worker._worker_info = worker_info
         self.has_ended = len(self.block) < BLOCK
@@ -93,32 +90,19 @@ def each(stream: Any) -> Iterator[Any]:
         yield item
 
 
-def explained(error: BaseException, what: str) -> StreamError:
-    if isinstance(error, SystemExit):  # a message of the user's own
-        return StreamError(str(error).removeprefix("error: "))
+def fail_to_read(what: str, error: Exception) -> NoReturn:
     cause = briefly(error)
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        if Path(frame.filename).parent == Path(__file__).parents[2]:
-            cause += f", at {Path(frame.filename).name}:{frame.lineno}"
+        path = Path(frame.filename)
+        if path.parent == Path(__file__).parents[2]:  # the user's own code
+            cause += f", at {path.name}:{frame.lineno}"
             break
-    return StreamError(f"cannot read {what} ({cause}); mend it, and run the command again")
-
-
-@contextmanager
-def looking(title: str) -> Iterator[None]:
-    """For reading outside the loop: it draws nothing, and a fault ends the run with a message."""
-    try:
-        with keeping_generators():
-            yield
-    except StreamError as error:
-        raise SystemExit(f"error: {error}") from None
-    except Exception as error:
-        raise SystemExit(f"error: {explained(error, title)}") from None
+    fail(f"cannot read {what} ({cause}); mend it, and run the command again")
 
 
 def first_examples(shards: Shards, most: int) -> list[Any]:
     items: list[Any] = []
-    with looking(shards.title):
+    with keeping_generators():
         for index in range(shards.count):
             items += Reading(shards, index, 0).take(most - len(items))
             if len(items) == most:

@@ -7,14 +7,11 @@ from typing import Any
 
 from torch.utils.data import IterableDataset
 
+from plumbing.console import fail
 from plumbing.seeds import LOADING, SETUP, seed_all
 
 MOST_PIECES = 64  # of a stream that does not say how many shards it has
 NOTHING = object()
-
-
-class StreamError(RuntimeError):
-    """Its text is the whole message."""
 
 
 def has_state(stream: Any) -> bool:
@@ -92,7 +89,7 @@ class OwnShards(Shards):
     def pick(self, index: int, epoch: int) -> Any:
         piece = super().pick(index, epoch).shard(self.count, index)
         if piece is None:
-            raise StreamError(f"shard() of {self.title} returned None; let it return the stream of that shard")
+            fail(f"shard() of {self.title} returned None; let it return the stream of that shard")
         return piece
 
 
@@ -180,23 +177,31 @@ class WebShards(Shards):
 
     def look(self) -> None:
         source = self.dataset.pipeline[0]
-        if type(source).__name__ == "SimpleShardList" and self.dataset.repetitions == 1:
+        self.urls: list[str] = []
+        if type(source).__name__ != "SimpleShardList":
+            self.why_whole = "has no fixed list of shards"
+        elif self.dataset.repetitions != 1:
+            self.why_whole = "cannot be split after repeat() or with_epoch()"
+        elif "islice" in map(function_of, self.dataset.pipeline):
+            self.why_whole = "cannot be split after slice()"
+        else:
             self.urls = source.urls
             self.count = len(self.urls)
-        else:
-            self.urls = []
-            self.why_whole = "cannot be split, as it repeats or resamples its shards"
 
     def name(self, index: int) -> str:
         return self.urls[index] if self.urls else self.title
 
     def pick(self, index: int, epoch: int) -> Any:
         piece = self.dataset.compose()  # a copy
-        stages = [stage for stage in piece.pipeline if getattr(stage, "__name__", "") not in self.SPLITTERS]
+        stages = [stage for stage in piece.pipeline if function_of(stage) not in self.SPLITTERS]
         piece.pipeline = [seeded(stage, f"{self.seed} {epoch} {index}", epoch) for stage in stages]
         if self.urls:
             piece.pipeline[0] = type(piece.pipeline[0])([self.urls[index]])
         return piece
+
+
+def function_of(stage: Any) -> str:
+    return getattr(getattr(stage, "f", stage), "__name__", "")
 
 
 def seeded(stage: Any, seed: str, epoch: int) -> Any:
@@ -204,7 +209,7 @@ def seeded(stage: Any, seed: str, epoch: int) -> Any:
     if type(stage).__name__ == "detshuffle":
         stage = copy.copy(stage)
         stage.epoch = epoch - 1  # it adds one
-    elif getattr(getattr(stage, "f", None), "__name__", "") == "_shuffle":
+    elif function_of(stage) == "_shuffle":
         stage = copy.copy(stage)
         stage.kw = stage.kw | {"rng": None, "seed": f"{seed} {stage.kw.get('seed')}"}
     return stage

@@ -6,7 +6,7 @@ from itertools import count
 from typing import Any
 
 from plumbing.console import fail, say_once, warn
-from plumbing.loading import Loaded, Loading
+from plumbing.loading import WAITING, Loaded, Loading
 from plumbing.ranks import RANK, WORLD_SIZE
 from plumbing.seeds import LOADING, seed_all
 from plumbing.streams.probe import examine
@@ -22,7 +22,7 @@ class ValidationStream:
 
     def __init__(self, dataset: Any, loading: Loading, name: str) -> None:
         self.loading = loading
-        title = "the validation stream" if name in ("", "val") else f"the validation stream {name}"
+        title = f"the {name} stream"
         shards, traits = examine(dataset, title, loading.seed)
         if not shards.can_rewind:
             fail(f"{title} is a generator, which can be read only once; return a list, or an object with an __iter__")
@@ -51,8 +51,8 @@ class ValidationStream:
             while feeds:
                 for feed in list(feeds):
                     loaded = next(feed, END)
-                    while loaded is None:  # in a fixed order, so that the sums round alike in every run
-                        yield loaded
+                    while loaded is WAITING:  # in a fixed order, so that the sums round alike in every run
+                        yield WAITING
                         loaded = next(feed, END)
                     if loaded is END:
                         feeds.remove(feed)
