@@ -49,7 +49,8 @@ class Checkpointer:
         self.saved_signature = 0
         self.kept: set[int] = set()  # for good, by an earlier --keep-every
         self.best_score: float | None = None  # None: best.pt has not been read yet
-        self.best_step = 0
+        self.best_step = 0  # known after save_if_best
+        self.saved_at = from_rank_zero(time.time)  # the "time" of the last saved record, or the job's start
 
     # Starting
 
@@ -84,7 +85,7 @@ class Checkpointer:
             stop_run(reason)
         self.run.first_step = self.step
         self.run.has_work = is_owed or (self.step < self.cfg.steps and not reason)
-        return self.record | {"time": time.time()} if is_owed else None
+        return self.record | {"time": self.saved_at} if is_owed else None
 
     def rewind(self) -> tuple[bool, str]:
         self.run.folder.claim()
@@ -110,6 +111,8 @@ class Checkpointer:
             record["perf/save_seconds"] = from_rank_zero(lambda: time.perf_counter() - began)
 
     def save_if_best(self, record: Record, score: float) -> None:
+        if self.run.watchdog.stop > 0 and score == math.inf:
+            return  # the validation was cut short, and there is no time to verify best.pt
         if self.best_score is None:
             self.best_score, self.best_step = from_rank_zero(self.read_best)
         assert self.best_score is not None
@@ -121,7 +124,7 @@ class Checkpointer:
 
     def read_best(self) -> tuple[float, int]:
         path = self.run.folder / "checkpoints" / "best.pt"
-        best = read_checkpoint(path) if path.exists() and is_whole(path) else {"score": math.inf, "step": self.step}
+        best = read_checkpoint(path) if path.exists() and is_whole(path) else {"score": math.inf, "step": 0}
         return best["score"], best["step"]
 
     def close_step(self, record: Record) -> None:
@@ -147,17 +150,18 @@ class Checkpointer:
         self.note_stop(record["step"])
         content = self.content_at(record, fresh=True) | {"settled": settled}
         self.saved_step, self.saved_signature = record["step"], self.state.signature()
+        self.saved_at = record.get("time", self.saved_at)
         self.in_turn(partial(self.write_step, content))
 
     def content_at(self, record: Record, fresh: bool) -> Record:
         if fresh or self.content_step != record["step"]:
             self.content = {}
             self.run.writer.wait()  # the write before this one reads the tensors that are about to be overwritten
-            self.content, self.content_step = self.copy_state(), record["step"]
+            self.content, self.content_step = self.copy_state(record["step"]), record["step"]
         about = {"step": record["step"], "record": dict(record), "kept": sorted(self.kept)}
         return self.run.header | self.content | about
 
-    def copy_state(self) -> Record:
+    def copy_state(self, step: int) -> Record:
         content = self.state.gather()
         if RANK > 0:
             return {}

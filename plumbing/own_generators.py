@@ -78,7 +78,7 @@ def differs_here(reader: MicroBatchReader) -> bool:
 def generator_states(reader: MicroBatchReader) -> list[tuple[Callable[[Any], Any], Any]]:
     """Of the generators within reach of the dataset, its module and the collate function."""
     module = sys.modules.get(type(reader.dataset).__module__)
-    waiting = deque([reader.dataset, reader.collate, vars(module) if module else {}])
+    waiting: deque[Any] = deque([reader.dataset, reader.collate, vars(module) if module else {}])
     states: list[Any] = []
     seen: set[int] = set()
     while waiting and len(seen) < MOST_OBJECTS:

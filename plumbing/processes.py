@@ -35,7 +35,8 @@ class Refusals:
         self.thread = threading.Thread(target=self.listen, daemon=True)
 
     def start(self, store: dist.Store) -> None:
-        self.store = store.clone()  # a connection of its own, which no other wait can block
+        # A connection of its own, which no other wait can block.
+        self.store = store.clone()  # type: ignore[attr-defined]
         self.thread.start()
 
     def end(self) -> None:

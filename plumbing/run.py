@@ -65,13 +65,13 @@ class Run:
         with log_utils.background_relays(self.folder.path, self.trackers, note_job=self.has_work) as self.job:
             yield
 
-    def write_sample(self, step: int, save_sample: Callable[[Path], Any]) -> Record:
+    def write_sample(self, step: int, save_sample: Callable[[Path], Any], until_signal: bool = True) -> Record:
         """Calls `save_sample` with a path that lacks a suffix, and returns the record's entry for the file."""
         out_dir = self.folder.path
         stem = out_dir / ("eval" if self.cfg.eval_only else "samples") / f"step_{step:08d}"
         try:
             stem.parent.mkdir(parents=self.cfg.eval_only, exist_ok=True)
-            path = self.watchdog.unless_stopped(lambda: save_sample(stem))
+            path = self.watchdog.unless_stopped(lambda: save_sample(stem)) if until_signal else save_sample(stem)
         except OSError:
             if self.folder.path == out_dir:
                 raise

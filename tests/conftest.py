@@ -4,7 +4,7 @@ import pytest
 from filelock import FileLock
 from hypothesis import settings
 
-from harness import ROOT, TESTS, Fork, import_file
+from harness import ROOT, TESTS, ZOO, Fork, import_file
 from wandb_server import WandbServer
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -14,6 +14,14 @@ settings.load_profile("seeded")
 @pytest.fixture
 def fork(tmp_path):
     yield (fork := Fork(tmp_path / "fork"))
+    for job in fork.jobs:
+        job.kill()
+
+
+@pytest.fixture
+def zoo(tmp_path):
+    """A fork with no noise, whose flags choose among awkward models and datasets."""
+    yield (fork := Fork(tmp_path / "zoo", TESTS / "zoo", ZOO))
     for job in fork.jobs:
         job.kill()
 

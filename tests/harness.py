@@ -41,6 +41,10 @@ BASE = f"{BARE} --steps 30 --batch-size 24 --micro-batch-size 5 --lr 0.1 --warmu
 BASE += " --eval-every 10 --save-every 5 --amp off"
 
 
+ZOO = f"{BARE} --steps 8 --batch-size 12 --micro-batch-size 3 --lr 0.05 --warmup-steps 0 --decay-fraction 0"
+ZOO += " --max-grad-norm 0 --weight-decay 0 --log-every 1 --eval-every 4 --save-every 2 --keep 100 --amp off"
+
+
 class Job:
     def __init__(self, command, folder, env):
         inherited = {k: v for k, v in os.environ.items() if not k.startswith(("WANDB_", "MLFLOW_", "PYTHONPATH"))}
@@ -107,8 +111,8 @@ def wait_until_gone(processes):
 
 
 class Fork:
-    def __init__(self, folder, task=TESTS / "task"):
-        self.folder, self.run_dir, self.jobs = folder, folder / "run", []
+    def __init__(self, folder, task=TESTS / "task", base=BASE):
+        self.folder, self.run_dir, self.base, self.jobs = folder, folder / "run", base, []
         folder.mkdir(exist_ok=True)
         for path in (ROOT / "train.py", ROOT / "log_utils.py", task / "model.py", task / "data.py"):
             shutil.copy(path, folder)
@@ -118,8 +122,9 @@ class Fork:
         self.jobs.append(Job(command, self.folder, env))
         return self.jobs[-1]
 
-    def start(self, flags="", processes=0, base=BASE, torchrun="--standalone", **env):
+    def start(self, flags="", processes=0, base=None, torchrun="--standalone", **env):
         """0 processes means plain python."""
+        base = self.base if base is None else base
         launcher = [*TORCHRUN, *torchrun.split(), f"--nproc-per-node={processes}"] if processes else [sys.executable]
         return self.spawn(*launcher, "train.py", *shlex.split(f"{base} {flags}"), **env)
 
@@ -142,6 +147,12 @@ class Fork:
         assert text.count(old) == 1
         (self.folder / name).write_text(text.replace(old, new))
 
+    def apply(self, diff):
+        """Edits train.py by a diff of the docs, whose hunks lie between lines of @@."""
+        for hunk in diff.split("@@\n"):
+            old, new = ("".join(line[1:] for line in hunk.splitlines(True) if line[0] != sign) for sign in "+-")
+            self.edit("train.py", old, new)
+
     def records(self, run="run"):
         return read_lines(self.folder / run / "metrics.jsonl")
 
@@ -151,6 +162,16 @@ class Fork:
 
     def saved_steps(self):
         return sorted(int(path.stem[5:]) for path in self.run_dir.glob("checkpoints/step_*.pt"))
+
+    def go_back_to(self, step):
+        """As if the job had been killed before its next save. Returns a copy of the run as it was."""
+        whole = Fork(self.folder.with_name(f"{self.folder.name}_whole"))
+        shutil.copytree(self.run_dir, whole.run_dir)
+        for later in self.saved_steps():
+            if later > step:
+                (self.run_dir / f"checkpoints/step_{later:08d}.pt").unlink()
+        (self.run_dir / "checkpoints/best.pt").unlink(missing_ok=True)
+        return whole
 
     def snapshot(self):
         return {path: path.read_bytes() for path in self.run_dir.rglob("*") if path.is_file()}
@@ -200,6 +221,24 @@ def start_nodes(forks, flags="", options="", envs=({}, {})):
 
 def snippets(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+
+
+def recipes():
+    """The diff under each heading of the page."""
+    sections = (ROOT / "docs/recipes.md").read_text().split("\n## ")[1:]
+    return {text.split("\n")[0]: re.search(r"```diff\n(.*?)```", text, re.DOTALL)[1] for text in sections}
+
+
+def copy_run(source, fork, up_to=30):
+    shutil.copytree(source.run_dir, fork.run_dir)
+    for step in fork.saved_steps():
+        if step > up_to:
+            (fork.run_dir / f"checkpoints/step_{step:08d}.pt").unlink()
+
+
+def pid_in(job, marker):
+    job.wait_until(lambda: marker.exists() and marker.read_text())
+    return int(marker.read_text() or pid_in(job, marker))
 
 
 def append_records(run_dir, steps, **values):

@@ -18,6 +18,11 @@ from harness import ROOT
         ("--init-from nowhere", "no checkpoint that loads in nowhere"),
         ("--eval-only", "--eval-only needs a checkpoint"),
         ("--out-dir model.py/run", "Not a directory"),
+        (f"--out-dir {'x' * 300}", "File name too long"),
+        ("--out-dir ~no_such_user/run", "unknown user"),
+        ("--init-from model.py", "torch.save(model.state_dict()"),
+        ("--batch-size 1000000000000 --micro-batch-size 1", "use a number from 1 to 1e+08"),
+        ("--batch-size 10000000 --micro-batch-size 1", "at most 1,000,000 micro-batches"),
     ],
 )
 def test_bad_input_is_refused_before_anything_is_written(fork, flags, message):

@@ -14,7 +14,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from harness import BASE, DEVICE, TESTS, assert_same_run, assert_same_state, import_file, read_lines
+from harness import BASE, TESTS, assert_same_run, assert_same_state, import_file, read_lines
 from log_utils import Mean
 
 task_model, task_data = import_file(TESTS / "task/model.py"), import_file(TESTS / "task/data.py")
@@ -122,12 +122,12 @@ def test_the_schedule_and_the_ema_match_hand_values(fork):
     assert fork.checkpoint(10)["optimizer"]["param_groups"][1]["lr"] == pytest.approx(0.02)
     for step, decay in {2: 2 / 11, 3: 3 / 12, 4: 0.3, 10: 0.3}.items():
         before, after = fork.checkpoint(step - 1), fork.checkpoint(step)
-        for name in ("layers.0.weight", "norm.running_mean", "passes"):
+        for name in ("layers.0.weight", "norm.running_mean"):
             torch.testing.assert_close(
                 after["ema"][name], decay * before["ema"][name] + (1 - decay) * after["model"][name]
             )
     assert after["ema"]["mask"].tolist() == [0, -math.inf]
-    assert after["ema"]["norm.num_batches_tracked"] == 50
+    assert after["ema"]["norm.num_batches_tracked"] == after["ema"]["passes"] == 50  # counters are not averaged
     assert torch.equal(after["model"]["frozen.weight"], fork.checkpoint(1)["model"]["frozen.weight"])
 
 
@@ -229,14 +229,13 @@ def test_what_ten_steps_cost(fork, processes):
     fork.train("--log-every 20 --eval-every 0 --save-every 0 --augment 0", processes, FAULT="count:5:0")
     counts = json.loads((fork.folder / "counts.json").read_text())
     assert counts["Optimizer.step#SGD.step"] in (9, 10, 11)
-    # With several CPU ranks, the stop alarm is read where it lies. On a GPU, a vote over gloo is read instead.
-    collectives = {"c10d::allreduce_": 10 if DEVICE == "cpu" else 20} if processes else {}
+    collectives = {"c10d::allreduce_": 30} if processes else {}  # the gradient, the total weight and the vote
     assert {key: n for key, n in counts.items() if key.startswith("c10d::")} == collectives
-    assert counts.get("aten::_local_scalar_dense", 0) == (10 if processes else 0)
+    assert counts.get("aten::_local_scalar_dense", 0) == 0
 
 
 def test_memory_is_flat_over_ten_thousand_steps(fork):
-    fork.edit("train.py", '"step": step,\n', '"step": step, "rss": __import__("psutil").Process().memory_info().rss,\n')
+    fork.edit("train.py", '{"lr":', '{"rss": __import__("psutil").Process().memory_info().rss, "lr":')
     fork.train(
         "--steps 10000 --batch-size 1 --train-size 100000000 --log-every 100 --eval-every 1000 --save-every 1000",
         PYTHONPATH="",

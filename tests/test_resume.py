@@ -9,19 +9,18 @@ import signal
 import pytest
 import torch
 
-from harness import BARE, TESTS, Fork, assert_same_run, assert_same_state, read_lines, start_nodes, wait_until_gone
-
-
-def copy_run(source, fork, up_to=30):
-    shutil.copytree(source.run_dir, fork.run_dir)
-    for step in fork.saved_steps():
-        if step > up_to:
-            (fork.run_dir / f"checkpoints/step_{step:08d}.pt").unlink()
-
-
-def pid_in(job, marker):
-    job.wait_until(lambda: marker.exists() and marker.read_text())
-    return int(marker.read_text() or pid_in(job, marker))
+from harness import (
+    BARE,
+    TESTS,
+    Fork,
+    assert_same_run,
+    assert_same_state,
+    copy_run,
+    pid_in,
+    read_lines,
+    start_nodes,
+    wait_until_gone,
+)
 
 
 def test_kills_on_three_processes_with_workers_and_buffers(fork, unbroken):
@@ -61,6 +60,7 @@ def test_a_crash_in_the_last_sample_loses_no_step(fork, unbroken):
     [
         (0, "all", signal.SIGINT),
         (0, "all", signal.SIGTERM),
+        (2, "launcher", signal.SIGHUP),
         (2, "launcher", signal.SIGTERM),
         (2, "rank", signal.SIGUSR1),
         (2, "all", signal.SIGINT),
@@ -167,7 +167,8 @@ def test_what_cannot_load_is_refused_and_a_finished_run_is_left_alone(fork, unbr
     before = fork.snapshot()
     assert "--width 16" in fork.refusal("--width 8 --steps 40")
     assert "--adam False" in fork.refusal("--adam --steps 40")
-    assert "finished at step 30" in fork.train()
+    output = fork.train("--lr 0.5")
+    assert "finished at step 30" in output and "no step was taken" in output and "--steps" in output
     assert fork.snapshot() == before
 
 
@@ -284,8 +285,9 @@ def test_nodes_that_differ_are_refused(fork, unbroken, tmp_path, difference):
         copy_run(unbroken(), fork, up_to=20)
         copy_run(unbroken("--seed 1"), other, up_to=20)
     nodes = start_nodes([fork, other], envs=[{}, {"EXTRA_EXAMPLES": "1"}])
-    output = "".join(node.finish(None) for node in nodes)
-    assert {"checkpoint": "does not see the same checkpoint", "data": "from rank 0 in examples"}[difference] in output
+    cause = {"checkpoint": "does not see the same checkpoint", "data": "from rank 0 in examples"}[difference]
+    for node in nodes:
+        assert cause in node.finish(None)
 
 
 def test_ranks_that_cannot_connect_name_the_setting_to_change(fork):

@@ -39,7 +39,7 @@ class Sequences:
 def build_datasets(config):
     train = Sequences(config.train_size + int(os.environ.get("EXTRA_EXAMPLES", 0)), 0, config.augment)
     info = {"classes": 3, "path": Path()} if config.flaw == "info" else {"classes": 3}
-    return iter(train) if config.flaw == "no_length" else train, Sequences(config.val_size, 1000, config.augment), info
+    return object() if config.flaw == "no_length" else train, Sequences(config.val_size, 1000, config.augment), info
 
 
 def build_collate(config, info):

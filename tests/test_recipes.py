@@ -1,0 +1,122 @@
+"""Each diff of docs/recipes.md, as it stands: on two processes, and then resumed from the middle."""
+
+import json
+import math
+
+import pytest
+import torch
+
+from by_hand import loss_of, model_with
+from harness import assert_same_run, recipes
+
+RECIPES = recipes()
+SCALED_DOWN = {"step < 1000": "step < 5", "> 1800": "> 0", "< 5.0": "< 1.0", "0.9999": "0.2"}
+checks = {}
+
+
+def check(*titles, flags=""):
+    """Recipes that share a check are applied together."""
+    return lambda fn: checks.setdefault(titles, (fn, flags))[0]
+
+
+@check("A penalty", "A torch scheduler")
+def penalty_and_scheduler(zoo):
+    model = model_with(zoo.checkpoint(2)["model"])
+    (loss_of(model, range(12)) + 0.01 * sum(p.abs().sum() for p in model.parameters())).backward()
+    third = zoo.records()[2]
+    assert third["grad_norm"] == pytest.approx(torch.cat([p.grad.flatten() for p in model.parameters()]).norm(), 1e-4)
+    assert third["lr"] == pytest.approx(0.025 * (1 + math.cos(math.pi * 2 / 8)))
+
+
+@check("A second optimizer", "Another schedule", "Perplexity in the log")
+def muon_on_a_cosine(zoo):
+    saved, last = zoo.checkpoint(8), zoo.records()[-1]
+    assert len(saved["muon"]["state"]) == len(saved["optimizer"]["state"]) == 2
+    factor = 0.5 + 0.5 * math.cos(math.pi * 7 / 8)
+    assert (saved["muon"]["param_groups"][0]["lr"], last["lr"]) == pytest.approx((0.02 * factor, 0.05 * factor))
+    assert last["val/perplexity"] == pytest.approx(math.exp(last["val/loss"]))
+
+
+@check("Skipping a step with a large gradient", flags="--save-every 1 --lr 0.6")
+def skipping(zoo):
+    weights = [zoo.checkpoint(step)["model"]["head.bias"] for step in range(1, 9)]
+    moved = [not torch.equal(*weights[i : i + 2]) for i in range(7)]
+    assert moved == [r["grad_norm"] < 1 for r in zoo.records()[1:]] and not all(moved)
+
+
+@check("Unfreezing a part at a given step", "A second EMA", flags="--save-every 1")
+def unfreezing_and_a_second_ema(zoo):
+    first, fourth, fifth = (zoo.checkpoint(step) for step in (1, 4, 5))
+    name = "backbone.0.weight"
+    assert torch.equal(first["model"][name], fourth["model"][name])
+    assert not torch.equal(fourth["model"][name], fifth["model"][name])
+    torch.testing.assert_close(fifth["slow_ema"][name], 0.2 * fourth["slow_ema"][name] + 0.8 * fifth["model"][name])
+
+
+@check("The best checkpoint by another metric", "Validating the live weights", "Passing the step to the model")
+def other_ways_to_validate(zoo):
+    best, saved = zoo.checkpoint("best"), zoo.checkpoint(8)
+    assert best["score"] == -max(r.get("val/accuracy", 0) for r in zoo.records())
+    assert saved["model"].pop("step") == 8
+    live_loss = loss_of(model_with(saved["model"]), range(1000, 1007)).item()
+    assert zoo.records()[-1]["val/loss"] == pytest.approx(live_loss, abs=1e-5)
+
+
+@check("Saving by the clock too", "Gradient norms and histograms for each layer", flags="--save-every 0")
+def clock_and_layers(zoo):
+    assert zoo.saved_steps() == list(range(1, 9))
+    record = zoo.records()[-1]
+    norms = [value for key, value in record.items() if key.startswith("grad_norm/")]
+    assert len(norms) == 4 and math.hypot(*norms) == pytest.approx(record["grad_norm"])
+    weights, counted = zoo.checkpoint(7)["model"]["backbone.0.weight"], record["weights/backbone.0.weight"]
+    assert (sum(counted["counts"]), counted["edges"][0]) == (32, weights.min())
+
+
+@check("A profiler trace of a few steps")
+def traces(zoo):
+    for rank in (0, 1):
+        events = json.loads(min(zoo.run_dir.glob(f"trace/rank{rank}*.json")).read_text())["traceEvents"]
+        assert sum(event.get("name") == "Optimizer.step#SGD.step" for event in events) == 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("titles", checks, ids=[fn.__name__ for fn, _ in checks.values()])
+def test_a_recipe_does_what_it_says_and_resumes(zoo, titles):
+    for title in titles:
+        diff = RECIPES[title]
+        for old, new in SCALED_DOWN.items():
+            diff = diff.replace(old, new)
+        zoo.apply(diff)
+    if "Passing the step to the model" in titles:
+        zoo.edit(
+            "model.py",
+            "self.kind = config.kind",
+            'self.kind = config.kind; self.register_buffer("step", torch.tensor(0))',
+        )
+        zoo.edit("model.py", '"items":', '"accuracy": (errors < 0.3).float().mean(), "items":')
+    verify, flags = checks[titles]
+    assert "warning:" not in zoo.train(flags, 2)
+    verify(zoo)
+    whole = zoo.go_back_to(2)
+    zoo.train(flags, 2)
+    assert_same_run(zoo, whole, 8)
+
+
+def test_early_stopping_keeps_its_patience_and_stays_stopped(zoo):
+    zoo.apply(RECIPES["Early stopping"])
+    flags = "--steps 100 --eval-every 2 --save-every 3 --lr 0"  # so the first validation stays the best
+    output = zoo.train(flags, 2)
+    assert "the run has stopped itself (no better score since step 2) at step 8" in output
+    assert zoo.saved_steps() == [3, 6, 8] and zoo.records()[-1]["step"] == 8
+
+    (zoo.run_dir / "checkpoints/step_00000008.pt").unlink()  # as a kill before that save leaves it
+    assert "at step 8" in zoo.train(flags)
+    before = zoo.snapshot()
+    output = zoo.train(flags)
+    assert "no step was taken" in output and "delete run/stopped.json" in output and zoo.snapshot() == before
+
+
+def test_every_recipe_is_short_and_is_tested():
+    assert {title for titles in checks for title in titles} | {"Early stopping"} == set(RECIPES)
+    for diff in RECIPES.values():
+        assert diff.count("@@") < 3 and sum(line[0] in "+-" for line in diff.splitlines()) <= 10

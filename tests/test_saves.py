@@ -1,0 +1,101 @@
+"""Checkpoints that are written beside training, and a folder that is taken away."""
+
+import shutil
+
+import pytest
+import torch
+
+from harness import assert_same_run, assert_same_state, copy_run, pid_in
+from plumbing.writer import HostCopy
+
+SLOW_DISK = """
+def slow_save(content, file):
+    if hasattr(file, "name") and file.name.endswith(os.environ["SLOW_FILE"] + ".partial"):
+        wait_for_the_test()
+    whole_save(content, file)
+
+if "SLOW_FILE" in os.environ:
+    torch.save = slow_save
+"""
+
+
+def with_a_slow_disk(fork):
+    with (fork.folder / "model.py").open("a") as file:
+        file.write(SLOW_DISK)
+
+
+def test_training_goes_on_beside_a_write_which_holds_its_own_step(fork, unbroken):
+    with_a_slow_disk(fork)
+    job = fork.start(SLOW_FILE="step_00000020.pt")
+    pid_in(job, fork.folder / "waiting")
+    job.wait_until(lambda: fork.records()[-1]["step"] == 24)  # step 25 must wait: there is one copy
+    assert fork.saved_steps() == [5, 10, 15]
+    (fork.folder / "waiting").unlink()
+    job.finish()
+    fork.train("--out-dir direct --background-saves false")
+    for step in (20, 30):
+        assert_same_state(fork.checkpoint(step), fork.checkpoint(step, "direct"))
+    assert_same_run(fork, unbroken())
+
+
+def test_a_kill_between_a_checkpoint_and_its_best_loses_neither(fork, unbroken):
+    with_a_slow_disk(fork)
+    job = fork.start("--steps 10", SLOW_FILE="best.pt")
+    pid_in(job, fork.folder / "waiting")
+    job.wait_until(lambda: fork.records()[-1]["step"] == 10)
+    job.kill()
+    fork.train("--steps 10")
+    assert fork.checkpoint("best")["step"] == 10 and [r["step"] for r in fork.records()].count(10) == 1
+
+
+def test_the_copy_is_reused_and_keeps_ties():
+    weight, host = torch.ones(3), HostCopy()
+    first = host.take({"a": weight, "b": weight.detach(), "count": [1]})
+    weight += 1
+    assert first["a"].tolist() == [1, 1, 1] and first["a"] is first["b"]
+    second = host.take({"new": torch.zeros(2), "a": weight})
+    assert second["a"] is first["a"] and second["a"].tolist() == [2, 2, 2] and len(host.tensors) == 2
+
+
+def test_what_was_kept_for_good_stays_when_keep_every_changes(zoo):
+    for steps, every in ((11, 5), (13, 12), (26, 12)):
+        zoo.train(f"--steps {steps} --keep 1 --keep-every {every}")
+    assert zoo.saved_steps() == [5, 10, 12, 24, 26]
+
+
+@pytest.mark.slow
+def test_state_that_an_evaluation_changes_is_in_that_steps_checkpoint(zoo):
+    plateau = "torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, 'max', patience=0, threshold=10)"
+    zoo.edit("train.py", "        **optimizers,\n", f'        **optimizers,\n        "plateau": {plateau},\n')
+    zoo.edit("train.py", "        log_fn(record)\n", '            state["plateau"].step(1.0)\n        log_fn(record)\n')
+    zoo.train("--eval-every 2")
+    assert [r["lr"] for r in zoo.records()][::2] == pytest.approx([0.05, 0.05, 0.005, 0.0005])
+    whole = zoo.go_back_to(4)
+    zoo.train("--eval-every 2")
+    assert_same_run(zoo, whole, 8)
+
+
+@pytest.mark.parametrize("loss", ["lock", "folder"])
+def test_a_job_that_loses_its_folder_saves_elsewhere_and_stops(fork, unbroken, loss):
+    first = fork.start(FAULT="wait:7:0")
+    pid_in(first, fork.folder / "waiting")
+    if loss == "lock":
+        (fork.run_dir / "train.lock").unlink()
+        fork.train()  # a second job takes over
+    else:
+        shutil.rmtree(fork.run_dir)
+    before = fork.snapshot()
+    (fork.folder / "waiting").unlink()
+    output = first.finish(1)
+    assert "no longer owns run" in output and "Traceback" not in output
+    assert fork.snapshot() == before and fork.run_dir.exists() == (loss == "lock")
+    (rescue,) = fork.folder.glob("run.rescued-*")
+    assert f"resuming from {rescue.name}/checkpoints/step_00000008.pt" in fork.train(f"--out-dir {rescue.name}")
+    assert_same_state(fork.checkpoint(30, rescue.name), unbroken().checkpoint())
+
+
+def test_a_log_that_is_a_folder_is_refused(fork, unbroken):
+    copy_run(unbroken(), fork, up_to=20)
+    (fork.run_dir / "metrics.jsonl").unlink()
+    (fork.run_dir / "metrics.jsonl").mkdir()
+    assert "run/metrics.jsonl is a folder" in fork.refusal()
