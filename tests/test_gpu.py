@@ -4,6 +4,7 @@ Each test also has a slow case on the CPU, so that a fault in its own set-up sho
 """
 
 import json
+import re
 import shutil
 
 import pytest
@@ -143,7 +144,7 @@ def test_a_save_holds_its_own_step_while_training_goes_on(fork, unbroken, device
     flags = f"--device {device} --adam --extras --keep 6"
     append(fork, "model.py", A_LATE_WRITE)
     assert f"written from: ('cpu', {device == 'cuda'})\n" in fork.train(flags, processes)
-    in_the_loop = unbroken(f"{flags} --no-background-saves", processes)
+    in_the_loop = unbroken(f"{flags} --background-saves false", processes)
     for step in (5, 10, 30, "best"):
         assert_same_state(fork.checkpoint(step), in_the_loop.checkpoint(step))
 
@@ -151,7 +152,7 @@ def test_a_save_holds_its_own_step_while_training_goes_on(fork, unbroken, device
 # --cuda-graphs
 
 ON_A_TAPE = """
-from tape import TapeRecorder
+from plumbing.tape import TapeRecorder
 
 def graphed(net, device):
     return Graphed(net, TapeRecorder(device))
@@ -170,7 +171,7 @@ Replay.backward = staticmethod(counted)
 def with_graphs(fork, device):
     """The fork, with a count of rank 0's replays. On a CPU, a tape stands in for CUDA's capture."""
     if device == "cpu":
-        shutil.copy(TESTS / "tape.py", fork.folder)
+        shutil.copy(TESTS / "tape.py", fork.folder / "plumbing")
         append(fork, "plumbing/graphs.py", ON_A_TAPE)
     append(fork, "plumbing/graphs.py", COUNTING_REPLAYS)
     (fork.folder / "replays").touch()
@@ -183,6 +184,10 @@ def eager(tmp_path):
     return Fork(tmp_path / "eager")
 
 
+def complaints(output):
+    return re.findall("--cuda-graphs (?:is off|has its|does nothing).*", output)
+
+
 def replays(fork):
     """With those of the checks."""
     return len((fork.folder / "replays").read_text())
@@ -193,7 +198,7 @@ def replays(fork):
 def test_graphs_train_as_eager_passes_do(with_graphs, unbroken, device, processes, amp):
     """With dropout, buffers, the EMA, and five micro-batches of two shapes in a step."""
     flags = f"--device {device} --amp {amp} --adam --extras"
-    assert "--cuda-graphs" not in with_graphs.train(f"{flags} --cuda-graphs", processes)
+    assert not complaints(with_graphs.train(f"{flags} --cuda-graphs", processes))
     assert replays(with_graphs) > 30 * (3 if processes else 5)
     assert_same_run(with_graphs, unbroken(flags, processes))
 
@@ -203,7 +208,7 @@ def test_graphs_replay_a_compiled_model(with_graphs, eager, device, processes):
     flags = f"--device {device} --amp auto --compile --micro-batch-size 6"
     for each in (with_graphs, eager):
         compile_quickly_on_a_cpu(each, device)
-    assert "--cuda-graphs" not in with_graphs.train(f"{flags} --cuda-graphs", processes)
+    assert not complaints(with_graphs.train(f"{flags} --cuda-graphs", processes))
     assert replays(with_graphs) > 30 * (2 if processes else 4)
     eager.train(flags, processes)
     assert_same_state(with_graphs.checkpoint(), eager.checkpoint(), 1e-4)  # each fork tunes its own kernels
@@ -211,7 +216,7 @@ def test_graphs_replay_a_compiled_model(with_graphs, eager, device, processes):
 
 def test_graphs_stay_on_when_a_second_shape_is_compiled(with_graphs, device):
     compile_quickly_on_a_cpu(with_graphs, device)
-    assert "--cuda-graphs" not in with_graphs.train(f"--device {device} --amp auto --compile --cuda-graphs")
+    assert not complaints(with_graphs.train(f"--device {device} --amp auto --compile --cuda-graphs"))
     assert replays(with_graphs) > 30 * 5
 
 
@@ -220,7 +225,7 @@ def test_graphs_resume_exactly(with_graphs, device, processes):
     flags = f"--device {device} --adam --extras --decay-fraction 0 --cuda-graphs"
     with_graphs.train(f"{flags} --out-dir unbroken", processes)
     with_graphs.train(f"{flags} --steps 10", processes)
-    assert "--cuda-graphs" not in with_graphs.train(flags, processes)
+    assert not complaints(with_graphs.train(flags, processes))
     assert_same_state(with_graphs.checkpoint(), with_graphs.checkpoint(run="unbroken"))
 
 
@@ -229,7 +234,7 @@ def test_graphs_may_be_turned_on_and_off_at_a_resume(with_graphs, unbroken, devi
     with_graphs.train(f"{flags} --steps 10")
     with_graphs.train(f"{flags} --steps 20 --cuda-graphs")
     count = replays(with_graphs)
-    with_graphs.train(f"{flags} --no-cuda-graphs")
+    with_graphs.train(f"{flags} --cuda-graphs false")
     assert replays(with_graphs) == count > 10 * 5
     assert_same_run(with_graphs, unbroken(flags))
 
@@ -237,7 +242,7 @@ def test_graphs_may_be_turned_on_and_off_at_a_resume(with_graphs, unbroken, devi
 @pytest.mark.parametrize("processes", PROCESSES)
 def test_graphs_make_the_host_wait_only_at_a_check(with_graphs, device, processes):
     flags = f"--device {device} --amp fp16 --micro-batch-size 6 --cuda-graphs"  # no check falls in steps 6 to 15
-    assert "--cuda-graphs" not in train_without_waits(with_graphs, flags, processes)
+    assert not complaints(train_without_waits(with_graphs, flags, processes))
     assert replays(with_graphs) > 30 * (2 if processes else 4)
 
 
@@ -262,6 +267,6 @@ def test_graphs_give_way_to_what_they_would_freeze(with_graphs, eager, device, f
         each.edit("model.py", LOSS, f"{LOSS} * {factor}")
     output = with_graphs.train(f"{flags} --cuda-graphs", processes)
     assert cause in output
-    assert output.count("--cuda-graphs is off") == warnings
+    assert len(complaints(output)) == warnings
     eager.train(flags, processes)
     assert_same_run(with_graphs, eager)

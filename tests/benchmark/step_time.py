@@ -58,10 +58,10 @@ def take_turn(ranks, steps):
     return max(rank.recv() for rank in ranks) / steps
 
 
-def repeat_notes_on_graphs(log):
+def repeat_warnings(log):
     """A run that trained without its graphs must not pass for one with them."""
     for line in log.read_text().splitlines():
-        if "--cuda-graphs" in line:
+        if line.startswith(("warning:", "--cuda-graphs")):
             print(line)
 
 
@@ -81,7 +81,7 @@ def race(task, processes, names, args):
             for name in names[turn % len(names) :] + names[: turn % len(names)]:
                 times[name].append(take_turn(jobs[name], steps))
         if "graphs" in names:
-            repeat_notes_on_graphs(folder / "graphs.log")
+            repeat_warnings(folder / "graphs.log")
     return {name: seconds[WARM_UP_ROUNDS:] for name, seconds in times.items()}
 
 
