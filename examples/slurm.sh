@@ -5,10 +5,12 @@
 #SBATCH --ntasks-per-node=1
 #SBATCH --time=04:00:00
 #SBATCH --exclusive
+#SBATCH --mem=0
 #SBATCH --signal=B:USR1@180
 #SBATCH --requeue
 #SBATCH --open-mode=append
-# Add your site's --partition, --account and --gpus-per-node.
+# Add your site's --partition, --account and --gpus-per-node. --mem=0 is all of a node's memory, which --exclusive
+# alone does not grant. Where preemption has no GraceTime, a save has only Slurm's KillWait, by default 30 seconds.
 
 # Seconds that the ranks get to save, from torch 2.13 on. Keep it below the warning time of --signal.
 export TORCH_ELASTIC_SHUTDOWN_TIMEOUT=150
@@ -30,6 +32,13 @@ job=$!
 
 # A trapped signal ends `wait` early.
 while wait "$job"; status=$?; kill -0 "$job" 2>/dev/null; do :; done
+
+# Before Slurm 24.05, a job that exits within a preemption's grace time counts as failed, and is not requeued.
+if [ "$status" -ne 0 ] && scontrol show job "$SLURM_JOB_ID" | grep -q 'PreemptTime=[0-9]'; then
+    trap - TERM USR1
+    echo "preempted; waiting for Slurm to end and requeue this job"
+    sleep infinity
+fi
 
 # torchrun exits 1 after a clean stop and after a crash alike, so only the warning decides. Slurm itself requeues
 # a preempted job, and a cancelled or crashed one stays ended.

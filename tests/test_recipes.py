@@ -88,11 +88,7 @@ def test_a_recipe_does_what_it_says_and_resumes(zoo, titles):
             diff = diff.replace(old, new)
         zoo.apply(diff)
     if "Passing the step to the model" in titles:
-        zoo.edit(
-            "model.py",
-            "self.kind = config.kind",
-            'self.kind = config.kind; self.register_buffer("step", torch.tensor(0))',
-        )
+        zoo.edit("model.py", "self.kind = ", 'self.register_buffer("step", torch.tensor(0)); self.kind = ')
         zoo.edit("model.py", '"items":', '"accuracy": (errors < 0.3).float().mean(), "items":')
     verify, flags = checks[titles]
     assert "warning:" not in zoo.train(flags, 2)

@@ -1,9 +1,11 @@
 """Each example, through the command that the docs give."""
 
+import json
 import os
 import pickle
 import shutil
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -164,3 +166,34 @@ def test_the_curves_show_the_whole_run(fork):
     assert figure.axes[0].lines[0].get_xydata().tolist() == [[1, 1], [2, 2]]
     assert [axes.get_legend().get_texts()[0].get_text() for axes in figure.axes] == ["loss", "$\\oops{$", "_hidden"]
     assert drawn == (fork.run_dir / "curves.png").read_bytes()
+
+
+@pytest.mark.slow
+def test_a_sharded_run_of_the_first_release_goes_on_to_its_own_end(tmp_path):
+    """format_1_fsdp was stored by that release on two processes, and must never be made again."""
+    stored = Path(__file__).parent / "format_1_fsdp"
+    fork = patched_fork(tmp_path / "sharded", "fsdp")
+    shutil.copytree(stored / "run", fork.run_dir)
+    fork.train("--steps 8", 2, base="--out-dir run --device cpu")
+    expected = json.loads((stored / "last_record.json").read_text())
+    assert {key: fork.records()[-1][key] for key in expected} == pytest.approx(expected, abs=1e-5)
+
+    fork.train("--init-from run --out-dir second --eval-only", 2, base="--device cpu --image-size 8")
+    assert list(fork.folder.glob("second/eval/*.png"))
+
+
+@pytest.mark.parametrize("processes", [1, pytest.param(3, marks=pytest.mark.slow)])
+def test_binding_reports_the_auroc_of_its_best_checkpoint_and_stops_early(fork, processes):
+    metrics = pytest.importorskip("sklearn.metrics")
+    output = run_example(fork, "binding", "--patience 100 --lr 0.03", processes)
+    data, model = (import_file(EXAMPLES / f"binding/{name}.py") for name in ("data", "model"))
+    best, records = fork.checkpoint("best"), [r for r in fork.records() if "val/loss" in r]
+    record = max(records, key=lambda r: r["val/dev/auroc"])
+    assert best["step"] == record["step"] == records[-1]["step"] - 100 and "has stopped itself" in output
+
+    net = model.build_model(model.ModelConfig(), best["info"])
+    net.load_state_dict(best["ema"])
+    for name, examples in data.build_datasets(data.DataConfig())[1].items():
+        batch = data.build_collate(None, None)(examples)
+        auroc = metrics.roc_auc_score(batch["labels"], net.score(batch["bases"]).detach())
+        assert record[f"val/{name}/auroc"] == pytest.approx(auroc, abs=1e-4) and auroc > 0.8

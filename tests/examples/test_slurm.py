@@ -32,7 +32,7 @@ PreemptMode=REQUEUE
 SchedulerParameters=sched_interval=2
 NodeName=one NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[1]} CPUs=1
 NodeName=two NodeHostname={host} NodeAddr=127.0.0.1 Port={ports[2]} CPUs=1
-PartitionName=low Nodes=one,two Default=YES PriorityTier=1
+PartitionName=low Nodes=one,two Default=YES PriorityTier=1 GraceTime=40
 PartitionName=high Nodes=one,two PriorityTier=2
 """
 
