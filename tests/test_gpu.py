@@ -127,13 +127,13 @@ def test_compile_settles(fork, device, processes):
 # Saves
 
 A_LATE_WRITE = """
-def save_late(content, file, save=torch.save):
+def save_late(content, file, save=torch.save, **options):
     if isinstance(content, dict) and content.get("step") == 5:
         while current_step() < 10:  # this never ends if the loop waits for the write
             time.sleep(0.01)
         tensors = [*content["model"].values(), *content["ema"].values(), content["optimizer"]["state"][0]["exp_avg"]]
         print("written from:", *{(t.device.type, torch.cuda.is_initialized() and t.is_pinned()) for t in tensors})
-    save(content, file)
+    save(content, file, **options)
 
 torch.save = save_late
 """
