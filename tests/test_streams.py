@@ -277,7 +277,7 @@ def test_a_state_that_cannot_be_trusted_still_resumes_exactly(kind, capsys):
 
 @pytest.mark.parametrize(
     ("shards", "cuts", "lanes"),
-    [(1, 8, 1), (3, 8, 2), (8, 8, 8), (11, 1, 11), (10, 4, 4), (1024, 1, 16), (1024, 8, 64), (1024, 128, 128)],
+    [(1, 8, 1), (3, 8, 2), (8, 8, 8), (7, 1, 7), (10, 1, 5), (10, 4, 4), (1024, 1, 8), (1024, 8, 64), (1024, 128, 128)],
 )
 def test_the_number_of_lanes(shards, cuts, lanes):
     assert count_lanes(shards, cuts) == lanes
@@ -396,6 +396,12 @@ def test_webdataset_does_not_split_by_rank_a_second_time(splitter, shards, monke
     monkeypatch.setenv("WORLD_SIZE", "2")
     dataset = data.web(shards, nodesplitter=getattr(webdataset, splitter)).map(data.from_tar)
     assert sorted(numbers(train(lambda: dataset, 40).batches)) == list(range(480))
+
+
+def test_parquet_files_are_not_kept_in_memory(shards):
+    dataset = data.KINDS["parquet"](shards)
+    TrainingStream(dataset, loading())
+    assert not dataset._ex_iterable.generate_tables_fn.__self__.config.fragment_scan_options.pre_buffer
 
 
 def test_validating_again_and_again_leaves_nothing_open(shards):
@@ -616,7 +622,7 @@ def test_a_damaged_shard_saves_and_the_mended_one_goes_on(fork, tmp_path):
     whole = prepared(Fork(tmp_path / "whole"))
     whole.train(flags, 2)
     damage(prepared(fork).folder / "train/002.tar")
-    assert "error: cannot read train/002.tar past example 16" in fork.refusal(flags, 2)
+    assert "error: cannot read train/002.tar past example 18" in fork.refusal(flags, 2)
     assert fork.saved_steps() == [2]
     prepared(fork).train(flags, 2)
     assert_same_state(fork.checkpoint(12), whole.checkpoint(12))

@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 from plumbing.console import fail
 from plumbing.order import examples_at
 from plumbing.streams.probe import Traits
-from plumbing.streams.reading import BLOCK, START, Mark, Reading, checksum
+from plumbing.streams.reading import START, Mark, Reading, checksum
 from plumbing.streams.shards import Shards
 
 MOST_LANES = 64  # unless a step has more micro-batches. Each lane holds a shard open
-MOST_LANES_FOR_A_CUT = 16  # and so the most workers that a process with one micro-batch in a step can use
-MARK_EVERY = 8 * BLOCK  # examples between two calls of state_dict(), and so the most that a resume reads again
+MOST_LANES_FOR_A_CUT = 8  # and so the most workers that a process with one micro-batch in a step can use
+MARK_EVERY = 64  # examples between two calls of state_dict(), and so about the most that a resume reads again
 
 
 def count_lanes(shards: int, cuts: int) -> int:
@@ -111,7 +111,7 @@ class Lane:
         self.open(self.place.turn, mark)
         last = self.place.checksum
         while self.reading.taken < self.place.taken:
-            items = self.reading.take(min(BLOCK, self.place.taken - self.reading.taken))
+            items = self.reading.take(min(self.shards.block, self.place.taken - self.reading.taken))
             if not items:
                 break
             if self.reading.taken == self.place.taken:

@@ -1,26 +1,34 @@
 """What a stream really does, found out by reading its first examples more than once."""
 
 import io
+import math
 import pickle
 from typing import Any, NamedTuple
 
 import torch
 
 from plumbing.console import fail
+from plumbing.loading import Loading
 from plumbing.ranks import from_every_rank
 from plumbing.seeds import keeping_generators
-from plumbing.streams.reading import BLOCK, START, Mark, Reading, checksum, fail_to_read
+from plumbing.streams.reading import START, Mark, Reading, checksum, fail_to_read
 from plumbing.streams.shards import Shards, has_state, kind_of
 
-LENGTH = 4 * BLOCK  # examples to compare
+BEFORE = 8  # examples to read, at the least, before taking the state
+AFTER = 24  # and after it
 MOST_SHARDS = 4  # to try, in search of one that is long enough
 
 
 class Sample(NamedTuple):
     shard: int
-    checksums: list[int]
-    mark: Mark  # after the first block
+    before: list[int]  # the examples' checksums
+    after: list[int]
+    mark: Mark  # between the two
     has_state: bool
+
+    @property
+    def checksums(self) -> list[int]:
+        return self.before + self.after
 
 
 class Traits(NamedTuple):
@@ -29,15 +37,15 @@ class Traits(NamedTuple):
     state_flaw: str  # why its state cannot be used, or nothing
 
 
-def examine(dataset: Any, title: str, seed: int) -> tuple[Shards, Traits]:
+def examine(dataset: Any, title: str, loading: Loading) -> tuple[Shards, Traits]:
     """A collective."""
     with keeping_generators():
         try:
-            shards = kind_of(dataset)(dataset, title, seed)
+            shards = kind_of(dataset)(dataset, title, loading)
         except Exception as error:
             fail_to_read(title, error)
         sample = find_sample(shards)
-        again = checksums(Reading(shards, sample.shard, 0), LENGTH)
+        again = read_sample(shards, sample.shard).checksums
         repeats = again == sample.checksums and shards.is_seeded
         state_flaw = flaw_of_state(shards, sample, repeats)
     if sample.checksums and not again:
@@ -60,7 +68,7 @@ def checksums(reading: Reading, most: int) -> list[int]:
 def find_sample(shards: Shards) -> Sample:
     best = read_sample(shards, 0)
     for index in range(1, shards.count):
-        if len(best.checksums) == LENGTH or (best.checksums and index >= MOST_SHARDS):
+        if len(best.after) == AFTER or (best.checksums and index >= MOST_SHARDS):
             break
         best = max(best, read_sample(shards, index), key=lambda sample: len(sample.checksums))
     return best
@@ -68,11 +76,11 @@ def find_sample(shards: Shards) -> Sample:
 
 def read_sample(shards: Shards, index: int) -> Sample:
     reading = Reading(shards, index, 0)
-    first = checksums(reading, BLOCK)
+    before = checksums(reading, math.ceil(BEFORE / shards.block) * shards.block)
     mark = START
     if has_state(reading.stream) and is_plain(reading.stream.state_dict()):
-        mark = Mark(len(first), pickle.dumps(reading.stream.state_dict()))
-    return Sample(index, first + checksums(reading, LENGTH - BLOCK), mark, has_state(reading.stream))
+        mark = Mark(len(before), pickle.dumps(reading.stream.state_dict()))
+    return Sample(index, before, checksums(reading, AFTER), mark, has_state(reading.stream))
 
 
 def flaw_of_state(shards: Shards, sample: Sample, repeats: bool) -> str:
@@ -82,13 +90,13 @@ def flaw_of_state(shards: Shards, sample: Sample, repeats: bool) -> str:
         return "leaves its shuffle buffer out of its state"
     if sample.mark.state is None:
         return "has a state that is not made of plain values"
-    if not repeats or len(sample.checksums) <= BLOCK:  # there is nothing to compare
+    if not repeats or not sample.after:  # there is nothing to compare
         return ""
     try:
-        resumed = checksums(Reading(shards, sample.shard, 0, sample.mark), LENGTH - BLOCK)
+        resumed = checksums(Reading(shards, sample.shard, 0, sample.mark), AFTER)
     except SystemExit as error:
         return f"cannot load its own state ({error.__context__!r})"
-    return "" if resumed == sample.checksums[BLOCK:] else "leaves something out of its state"
+    return "" if resumed == sample.after else "leaves something out of its state"
 
 
 def is_plain(state: Any) -> bool:

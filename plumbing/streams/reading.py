@@ -15,7 +15,6 @@ from plumbing.nested import fingerprint
 from plumbing.seeds import LOADING, keeping_generators, seed_all
 from plumbing.streams.shards import Shards
 
-BLOCK = 8  # examples that are read under one seed
 ADDRESSES = ("__url__", "__local_path__")  # WebDataset's; a folder that has moved holds the same data
 
 
@@ -41,7 +40,7 @@ class Reading:
         self.index = index
         self.epoch = epoch
         self.mark = mark
-        self.mark_every = mark_every  # a multiple of BLOCK, or 0 for no marks
+        self.mark_every = mark_every  # examples, at the least; 0: no marks
         self.taken = mark.examples
         self.first_seed = zlib.crc32(f"{shards.title} {epoch} {index}".encode())
         self.items: Iterator[Any] | None = None
@@ -69,19 +68,19 @@ class Reading:
             fail_to_read(f"{self.shards.name(self.index)} past example {self.taken:,}", error)
         finally:
             worker._worker_info = worker_info
-        self.has_ended = len(self.block) < BLOCK
+        self.has_ended = len(self.block) < self.shards.block
 
     def next_block(self) -> list[Any]:
         if self.items is None:
             self.stream = self.shards.open(self.index, self.epoch)
             if self.mark.state is not None:
                 self.stream.load_state_dict(pickle.loads(self.mark.state))
-        elif self.mark_every and self.taken % self.mark_every == 0:
+        elif self.mark_every and self.taken - self.mark.examples >= self.mark_every:
             self.mark = Mark(self.taken, pickle.dumps(self.stream.state_dict()))
-        seed_all(self.shards.seed, self.first_seed + self.taken // BLOCK, LOADING)
+        seed_all(self.shards.seed, self.first_seed + self.taken // self.shards.block, LOADING)
         if self.items is None:
             self.items = each(self.stream)
-        return list(islice(self.items, BLOCK))
+        return list(islice(self.items, self.shards.block))
 
 
 def each(stream: Any) -> Iterator[Any]:

@@ -8,9 +8,11 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from plumbing.console import fail
+from plumbing.loading import Loading
 from plumbing.seeds import LOADING, SETUP, seed_all
 
 MOST_PIECES = 64  # of a stream that does not say how many shards it has
+LARGEST_BLOCK = 64
 NOTHING = object()
 
 
@@ -26,10 +28,12 @@ class Shards:
     is_seeded = True
     has_buffer = False  # for shuffling, which is known to be left out of its state
 
-    def __init__(self, dataset: Any, title: str, seed: int) -> None:
+    def __init__(self, dataset: Any, title: str, loading: Loading) -> None:
         self.dataset = dataset
         self.title = title  # for messages
-        self.seed = seed
+        self.seed = loading.seed
+        # Examples that are read under one seed. More would be cheaper to seed, but wait in memory.
+        self.block = min(loading.micro_batch_size, LARGEST_BLOCK)
         self.count = 1
         self.look()
 
@@ -132,6 +136,7 @@ class HuggingFaceShards(Shards):
                 self.has_buffer = True
             if is_unseeded(getattr(step, "generator", None)):
                 self.is_seeded = False
+            stop_hoarding(step)
 
     def keep_whole(self, cause: str) -> None:
         self.count = 1
@@ -160,6 +165,14 @@ class HuggingFaceShards(Shards):
 def steps_of(step: Any) -> list[Any]:
     sources = [step.ex_iterable] if hasattr(step, "ex_iterable") else getattr(step, "ex_iterables", [])
     return [step, *(earlier for source in sources for earlier in steps_of(source))]
+
+
+def stop_hoarding(step: Any) -> None:
+    """By default, Arrow keeps all that it has read of a Parquet file until it is closed, and many are open."""
+    builder = getattr(getattr(step, "generate_tables_fn", None), "__self__", None)
+    config: Any = getattr(builder, "config", None)
+    if getattr(config, "fragment_scan_options", NOTHING) is None:
+        config.fragment_scan_options = sys.modules["pyarrow.dataset"].ParquetFragmentScanOptions(pre_buffer=False)
 
 
 def is_unseeded(generator: Any) -> bool:

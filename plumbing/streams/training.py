@@ -66,7 +66,7 @@ class Plan:
 class TrainingStream:
     def __init__(self, dataset: Any, loading: Loading) -> None:
         self.loading = loading
-        self.shards, self.traits = examine(dataset, TITLE, loading.seed)
+        self.shards, self.traits = examine(dataset, TITLE, loading)
         if self.traits.is_empty:
             fail(f"{TITLE} is empty; check its files and its filters")
         self.length: int | None = None
@@ -198,7 +198,12 @@ class TrainingStream:
 
     def state_dict(self) -> Record:
         lanes = [as_plain_values(place) for place in self.gather(self.places)]
-        return {"shards": self.shards.count, "has_changed": self.has_changed, "lanes": lanes}
+        return {
+            "shards": self.shards.count,
+            "block": self.shards.block,
+            "has_changed": self.has_changed,
+            "lanes": lanes,
+        }
 
     def load_state_dict(self, state: Record) -> None:
         self.has_changed = state["has_changed"]
@@ -208,6 +213,7 @@ class TrainingStream:
             )
             self.has_changed = True
             return
+        self.shards.block = state["block"]
         self.lanes = len(state["lanes"])
         self.places = {index: from_plain_values(lane) for index, lane in enumerate(state["lanes"])}
 

@@ -23,7 +23,7 @@ class ValidationStream:
     def __init__(self, dataset: Any, loading: Loading, name: str) -> None:
         self.loading = loading
         title = f"the {name} stream"
-        shards, traits = examine(dataset, title, loading.seed)
+        shards, traits = examine(dataset, title, loading)
         if not shards.can_rewind:
             fail(f"{title} is a generator, which can be read only once; return a list, or an object with an __iter__")
         if isinstance(shards, HuggingFaceShards) and shards.is_interleaved:

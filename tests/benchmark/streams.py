@@ -28,7 +28,7 @@ from plumbing.loading import Loaded, Loading
 from plumbing.streams import TrainingStream
 
 KINDS = ("jsonl", "parquet", "tar")
-BATCH, SHARDS, DOCUMENTS, LETTERS = 32, 16, 1024, 1024
+BATCH, SHARDS, DOCUMENTS, LETTERS = 32, 16, 2048, 1024
 datasets.config.HF_HUB_OFFLINE = True
 datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
 
