@@ -8,7 +8,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from log_utils import Record
 from plumbing.console import warn
-from plumbing.optimizers import has_scheduler, parameters_of
+from plumbing.optimizers import parameters_of, schedulers_of
 
 
 def check_setup(variables: Record) -> None:
@@ -40,7 +40,7 @@ def is_left_out(thing: Any, state: Record) -> bool:
     if not hasattr(type(thing), "load_state_dict") or any(thing is part for part in state.values()):
         return False
     if isinstance(thing, LRScheduler):
-        return not has_scheduler(thing.optimizer, state)  # it may be a member of a SequentialLR
+        return not schedulers_of(thing.optimizer, state)  # it may be a member of a SequentialLR
     if isinstance(thing, nn.Module):  # a wrapper of the model or a frozen teacher has nothing to save
         saved = {id(p) for part in state.values() if isinstance(part, nn.Module) for p in part.parameters()}
         return any(p.requires_grad and id(p) not in saved for p in thing.parameters())

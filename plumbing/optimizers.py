@@ -16,15 +16,15 @@ def parameters_of(optimizer: Any) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
 
-def has_scheduler(optimizer: Any, state: Record) -> bool:
-    return any(isinstance(part, LRScheduler) and part.optimizer is optimizer for part in state.values())
+def schedulers_of(optimizer: Any, state: Record) -> list[LRScheduler]:
+    return [part for part in state.values() if isinstance(part, LRScheduler) and part.optimizer is optimizer]
 
 
 class PeakRates:
     """The rate that each parameter group was built with. Make it before a checkpoint is restored."""
 
     def __init__(self, optimizers: Record, state: Record) -> None:
-        self.optimizers = {name: each for name, each in optimizers.items() if not has_scheduler(each, state)}
+        self.optimizers = {name: each for name, each in optimizers.items() if not schedulers_of(each, state)}
         self.rates = {name: [group["lr"] for group in each.param_groups] for name, each in self.optimizers.items()}
 
     def groups(self) -> Iterator[tuple[Record, float]]:

@@ -11,7 +11,15 @@ from log_utils import Record
 from plumbing.checkpoint_files import check_loadable
 from plumbing.console import fail, say, warn
 from plumbing.nested import checksum, is_finite, is_float, map_leaves
-from plumbing.optimizers import follows_the_step, parameters_of, replay, settings_of, with_changes, with_settings
+from plumbing.optimizers import (
+    follows_the_step,
+    parameters_of,
+    replay,
+    schedulers_of,
+    settings_of,
+    with_changes,
+    with_settings,
+)
 from plumbing.ranks import RANK, WORLD_SIZE, from_every_rank
 from plumbing.weights import RUNNING_STATISTICS, buffer_places, fit_buffers, is_average
 
@@ -117,15 +125,24 @@ class State:
         held = [numbers.get(id(p)) for p in parameters_of(self.parts[name])]
         return any(other != held for other in from_every_rank(held))
 
+    def name_of(self, thing: Any) -> str:
+        return next((name for name, part in self.parts.items() if part is thing), "")
+
+    def can_replay(self, part: Any) -> bool:
+        """Only an optimizer's sole scheduler: with another, the rate depends on how the two took turns."""
+        if not follows_the_step(part) or not self.name_of(part.optimizer):
+            return False
+        return len(schedulers_of(part.optimizer, self.parts)) == 1
+
     def load(self, name: str, saved: Record, same_model: bool, same_flags: bool) -> None:
         part = self.parts[name]
-        if follows_the_step(part) and "step" in saved and (name not in saved or not same_flags):
-            built = next((self.built_with[n] for n in self.built_with if self.parts[n] is part.optimizer), [])
+        if self.can_replay(part) and "step" in saved and (name not in saved or not same_flags):
+            built = self.built_with[self.name_of(part.optimizer)]
             replay(part, [group["lr"] for group in built], saved.get(name, {}).get("last_epoch", saved["step"]))
         elif saved.get(name):
             self.load_part(name, self.own_share(name, saved), same_model)
-        elif is_average(part) and "model" in saved:
-            part.load_state_dict(saved["model"])
+        elif is_average(part) and self.name_of(part.model) in saved:
+            part.load_state_dict(saved[self.name_of(part.model)])
         elif name not in saved and name not in LOOPS_OWN and "step" in saved:
             say(f"the checkpoint has no {name}, so that starts afresh")
 

@@ -131,4 +131,4 @@ def evaluating(model: nn.Module, weights: Record) -> Iterator[None]:
 
 def is_average(part: Any) -> bool:
     """An EMA, or a fork's own of that shape."""
-    return hasattr(part, "averages")
+    return hasattr(part, "averages") and isinstance(getattr(part, "model", None), nn.Module)

@@ -24,7 +24,8 @@ def penalty_and_scheduler(zoo):
     model = model_with(zoo.checkpoint(2)["model"])
     (loss_of(model, range(12)) + 0.01 * sum(p.abs().sum() for p in model.parameters())).backward()
     third = zoo.records()[2]
-    assert third["grad_norm"] == pytest.approx(torch.cat([p.grad.flatten() for p in model.parameters()]).norm(), 1e-4)
+    norm = torch.cat([p.grad.flatten() for p in model.parameters()]).norm().item()
+    assert third["grad_norm"] == pytest.approx(norm, 1e-4)
     assert third["lr"] == pytest.approx(0.025 * (1 + math.cos(math.pi * 2 / 8)))
 
 

@@ -118,7 +118,7 @@ class Tagger(nn.Module):
                 return loss
             store.set(NCCL_FAILURE_FLAG, bytes(4))
             Path("killed").touch()
-        if due("kill") or due("kill_once") or due("wait"):
+        if due("kill") or due("kill_once"):
             wait_for_the_writer()
         if due("kill") or due("kill_once"):
             os.kill(os.getpid(), signal.SIGKILL)
@@ -128,6 +128,7 @@ class Tagger(nn.Module):
             time.sleep(1000)
         if due("wait") and not Path("waited").exists():
             Path("waited").touch()
+            wait_for_the_writer()
             wait_for_the_test()
         if (
             due("full_disk")
