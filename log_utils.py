@@ -788,6 +788,10 @@ class _StartOver(RuntimeError):
     """The tracker has none of what it was sent, so the relay sends the whole log again."""
 
 
+class _TryAgain(ConnectionError):
+    """The tracker's own helper process has died, so the relay opens the tracker once more."""
+
+
 def _wandb_job_settings(job: Record) -> Record:
     """wandb describes the process that calls it, unless it is told of another."""
     if not job:
@@ -845,6 +849,25 @@ def _open_wandb_run(run_dir: Path, config: Record) -> Any:
     return run
 
 
+def _finish_wandb_run(run: Any, exit_code: int) -> None:
+    """Raises unless all is delivered. finish() only warns of a timeout or a refusal."""
+    import wandb
+
+    client_log = Path(run.settings.log_internal)
+    started = time.monotonic()
+    try:
+        run.finish(exit_code=exit_code)
+    except ConnectionError as error:  # as when a scheduler signals every process of a job
+        with suppress(ConnectionError):
+            wandb.teardown()
+        raise _TryAgain("wandb-core has died") from error
+    if time.monotonic() - started >= WANDB_UPLOAD_SECONDS:
+        raise TimeoutError(f"the upload did not end within {WANDB_UPLOAD_SECONDS} s")
+    with suppress(FileNotFoundError), client_log.open("rb") as lines:
+        if any(b"filestream: fatal error" in line for line in lines):
+            raise RuntimeError(f"the server refused the upload; see {client_log}")
+
+
 def _is_summed_up(record: Record, summary: Record) -> bool:
     """Whether the server has this record already, by its summary of the last rows."""
     if not all(isinstance(record.get(key), (int, float)) and key in summary for key in ("step", "time")):
@@ -867,7 +890,8 @@ def wandb_tracker(run_dir: Path, config: Record) -> Iterator[Sink]:
     if mode == "disabled":  # such a run has a made-up identity, which must not be kept
         yield lambda record: None
         return
-    if mode == "online" and not wandb.login(prompt=False, verify=False):
+    needs_key = mode == "online" and wandb.run is None  # login() fails once a run is open, even a dead one
+    if needs_key and not wandb.login(prompt=False, verify=False):
         raise RuntimeError("no API key; run `wandb login` or set WANDB_API_KEY")
     run = _open_wandb_run(run_dir, config)
     # wandb drops a row whose own step does not rise, so ours is a metric and the charts' axis.
@@ -908,20 +932,12 @@ def wandb_tracker(run_dir: Path, config: Record) -> Iterator[Sink]:
         run.log(record, step=row, commit=True)
         next_row = row + 1
 
-    client_log = Path(run.settings.log_internal)
     exit_code = 1
     try:
         yield send
         exit_code = read_job(run_dir).get("exit_code") or 0
     finally:
-        started = time.monotonic()
-        run.finish(exit_code=exit_code)
-    # finish() only warns of these two, and the ledger must not take them for a delivery.
-    if time.monotonic() - started >= WANDB_UPLOAD_SECONDS:
-        raise TimeoutError(f"the upload did not end within {WANDB_UPLOAD_SECONDS} s")
-    with suppress(FileNotFoundError), client_log.open("rb") as lines:
-        if any(b"filestream: fatal error" in line for line in lines):
-            raise RuntimeError(f"the server refused the upload; see {client_log}")
+        _finish_wandb_run(run, exit_code)
 
 
 # Whether the line before the record in hand has the same step. Only a relay can tell that from a redone step.
@@ -1097,9 +1113,15 @@ class _Relay:
             if not self.belongs_to_job:
                 raise RuntimeError("another relay is sending this run there; stop that one first")
             time.sleep(0.2)
+        may_retry = True
         while not (self.is_done or self.interrupted.is_set()):
             try:
                 self.session(folder / f"{destination}.sent", folder / f"{destination}.job")
+            except _TryAgain:
+                if not may_retry or self.interrupted.is_set():
+                    raise
+                may_retry = False
+                self.is_done = False
             except _StartOver as cause:
                 self.is_done = False
                 for ledger in (destination, plain_name):

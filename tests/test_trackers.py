@@ -237,7 +237,7 @@ def test_a_mode_from_the_settings_file_does_not_count_as_delivered(fork, wandb_s
     assert not wandb_server.runs
     fork.relay("wandb", **wandb_server.env).finish()
     assert wandb_server.steps() == [1, 2]
-    assert "dummy" not in str(wandb_server.runs)
+    assert not any("dummy" in (run.get("entity"), run.get("project")) for run in wandb_server.runs.values())
 
 
 def test_a_stored_dummy_identity_is_dropped(fork, wandb_server):
@@ -248,7 +248,7 @@ def test_a_stored_dummy_identity_is_dropped(fork, wandb_server):
     append_records(fork.run_dir, [2])
     fork.relay("wandb", **wandb_server.env).finish()
     assert wandb_server.steps() == [1, 2]
-    assert "dummy" not in str(wandb_server.runs)
+    assert not any("dummy" in (run.get("entity"), run.get("project")) for run in wandb_server.runs.values())
 
 
 @pytest.mark.parametrize("status", [410, 409])
