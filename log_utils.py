@@ -1103,10 +1103,7 @@ class _Relay:
         if self.belongs_to_job:
             with suppress(FileNotFoundError):
                 self.backlog_bytes = (self.run_dir / METRICS_FILE).stat().st_size
-        plain_name = destination = self.name.replace(":", "-")
-        if self.name == "wandb":
-            mode = importlib.import_module("wandb").setup().settings.mode
-            destination += "" if mode == "online" else f"-{mode}"  # the server still lacks these records
+        destination = self.destination()
         folder = self.run_dir / "relay"
         folder.mkdir(exist_ok=True)
         while not try_lock(folder / f"{destination}.lock"):
@@ -1124,9 +1121,16 @@ class _Relay:
                 self.is_done = False
             except _StartOver as cause:
                 self.is_done = False
-                for ledger in (destination, plain_name):
+                for ledger in (destination, self.name):  # offline, the ledger of the server is as wrong
                     (folder / f"{ledger}.sent").unlink(missing_ok=True)
                 _warn(f"{cause}; sending all records again, to a new run")
+
+    def destination(self) -> str:
+        """The ledger's name. What wandb took while offline or disabled, its server still lacks."""
+        if self.name != "wandb":
+            return self.name.replace(":", "-")
+        mode = importlib.import_module("wandb").setup().settings.mode
+        return "wandb" if mode == "online" else f"wandb-{mode}"
 
     def has_lost_folder(self) -> bool:
         return self.folder_inode not in (None, _inode(self.run_dir))
@@ -1175,39 +1179,45 @@ class _Relay:
     def unsent_records(self, ledger: IO[bytes], told: Record) -> Iterator[Record | None]:
         """Yields None to open the tracker without a record, and ends when it should close.
 
-        A record enters the ledger when the next is asked for.
+        A record enters the ledger when the next is asked for. `told` is the last outcome that the tracker learned.
         """
         config = _read_json(self.run_dir / CONFIG_FILE)
         opened_for = None  # the job's note as it was when the tracker opened
         last_round = not self.following
         job_has_ended = False
-        sent = offset = 0
-        previous = b""
+        sent = 0
+        offset = 0
+        line = b""
+        step_before = None
         for entry in _tail_log(self.run_dir / METRICS_FILE):
             if self.interrupted.is_set():
                 return
-            if entry is None:
+
+            if entry is None:  # no new line
                 self.check_folder()
                 job = read_job(self.run_dir)
-                should_open = not last_round if job.get("exit_code") is None else job != told
+                has_outcome = job.get("exit_code") is not None
+                should_open = job != told if has_outcome else not last_round
                 if should_open and opened_for is None:
                     opened_for = job
                     yield None
                 self.is_done = last_round
-                if last_round or job_has_ended or _read_json(self.run_dir / CONFIG_FILE) != config:
+                has_new_settings = _read_json(self.run_dir / CONFIG_FILE) != config
+                if last_round or job_has_ended or has_new_settings:
                     return
                 self.interrupted.wait(0.2)
                 # These two count after one more round, which finds the records that the job wrote as it ended.
                 last_round = not self.following
                 job_has_ended = opened_for is not None and (job != opened_for or self.is_over(job))
                 continue
+
+            line_before = line
             number, line, checksum = entry
             if number == 1:
                 self.check_folder()
                 if offset:  # the log was rolled back
                     return
             offset += len(line)
-            before, previous = previous, line
             place = ledger.seek(len(checksum) * (number - 1))
             if ledger.read(len(checksum)) == checksum:
                 continue
@@ -1216,10 +1226,15 @@ class _Relay:
             if sent == self.portion and offset <= self.backlog_bytes:
                 self.portion *= 4  # closing now keeps this much, even if the rest does not get through in time
                 return
-            if record := _parse_record(line):
+
+            record = _parse_record(line)
+            if record:
                 if opened_for is None:
                     opened_for = read_job(self.run_dir)
-                _continues_step.set((_parse_record(before) or {}).get("step") == record["step"])
+                if step_before is None:
+                    step_before = (_parse_record(line_before) or {}).get("step")
+                _continues_step.set(step_before == record["step"])
+                step_before = record["step"]
                 yield self.with_full_sample_path(record)
                 sent += 1
             else:

@@ -185,6 +185,7 @@ def test_memory_does_not_grow_with_the_log(fork, got):
     assert sizes[1] - sizes[0] < 2 * 2**20
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trouble", ["1 / 0", "os.kill(os.getpid(), signal.SIGKILL)", "while True: pass"])
 def test_a_tracker_never_costs_a_run(fork, got, unbroken, trouble):
     fork.edit("log_utils.py", "EXIT_WAIT_SECONDS = 20", "EXIT_WAIT_SECONDS = 4")
@@ -319,3 +320,10 @@ def test_a_damaged_note_holds_no_record_back(fork, got, note):
     (fork.run_dir / "job.json").write_text(note)
     fork.relay("mine:direct").finish()
     assert got() == [1]
+
+
+def test_a_tracker_that_raises_or_dies_costs_the_job_nothing(fork, got):
+    for trouble in ("1 / 0", "os.kill(os.getpid(), signal.SIGKILL)"):
+        assert start_job(fork, "mine:direct", "log(4)", TROUBLE=trouble).finish().count("deliver the rest") == 1
+    fork.relay("mine:direct").finish()
+    assert got() == [4, 4]

@@ -16,7 +16,7 @@ from log_utils import histogram, rewind_metrics
 from test_relay import release, start_job
 
 TEXT = "<b>é</b> *x*"
-EAGER = {"WANDB_X_FILE_STREAM_TRANSMIT_INTERVAL": "0.2"}
+EAGER = {"WANDB_X_FILE_STREAM_TRANSMIT_INTERVAL": "1"}  # a fraction gives the default of 15 s
 
 
 def read_events(fork):
@@ -37,7 +37,8 @@ def append_samples(run_dir):
         append_records(run_dir, [int(path.stem)], sample=path.name)
 
 
-def test_both_follow_a_run_of_two_ranks_and_its_resume(fork, wandb_server, unbroken):
+@pytest.mark.slow
+def test_both_follow_a_run_of_two_ranks_and_its_resume(fork, wandb_server):
     env = wandb_server.env | {"WANDB_ENTITY": "lab", "WANDB_NAME": "first", "WANDB_RUN_GROUP": "many"}
     fork.train("--trackers wandb,tensorboard --project shoes --steps 20 --decay-fraction 0", 2, **env)
     fork.train("--decay-fraction 0.2", **wandb_server.env)
@@ -117,6 +118,7 @@ def test_a_sweep_decides_the_id_and_the_project(fork, wandb_server):
     assert wandb_server.steps() == [1, 2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trouble", ["no key", "down", "goes down"])
 def test_wandb_in_trouble_costs_nothing(fork, wandb_server, unbroken, trouble):
     fork.edit("log_utils.py", "EXIT_WAIT_SECONDS = 20", f"EXIT_WAIT_SECONDS = {20 if trouble == 'no key' else 3}")
@@ -228,6 +230,22 @@ def test_wandb_learns_of_a_preemption_that_signals_every_process(fork, wandb_ser
     assert wandb_server.exit_codes[-1] == 143
 
 
+@pytest.mark.slow
+def test_short_jobs_work_off_a_backlog_for_wandb(fork, wandb_server):
+    fork.edit("log_utils.py", "EXIT_WAIT_SECONDS = 20", "EXIT_WAIT_SECONDS = 8")
+    steps = list(range(4000))
+    append_records(fork.run_dir, steps)
+    ledger = fork.run_dir / "relay/wandb.sent"
+    for _ in range(20):
+        output = start_job(fork, "wandb", **wandb_server.env).finish()
+        counted = len(ledger.read_bytes()) // 4 if ledger.exists() else 0
+        assert wandb_server.steps()[:counted] == steps[:counted]
+        if "deliver the rest" not in output:
+            break
+    assert counted == len(steps)
+    assert wandb_server.steps() == steps
+
+
 @pytest.mark.parametrize("mode", ["offline", "disabled"])
 def test_a_mode_from_the_settings_file_does_not_count_as_delivered(fork, wandb_server, mode):
     append_records(fork.run_dir, [1, 2])
@@ -251,7 +269,7 @@ def test_a_stored_dummy_identity_is_dropped(fork, wandb_server):
     assert not any("dummy" in (run.get("entity"), run.get("project")) for run in wandb_server.runs.values())
 
 
-@pytest.mark.parametrize("status", [410, 409])
+@pytest.mark.parametrize("status", [410, pytest.param(409, marks=pytest.mark.slow)])
 def test_a_deleted_run_is_sent_again_as_a_new_one(fork, wandb_server, status):
     append_records(fork.run_dir, [1])
     fork.relay("wandb", **wandb_server.env, WANDB_PROJECT="shoes").finish()

@@ -19,7 +19,7 @@ class WandbServer(ThreadingHTTPServer):
         self.exit_codes = []  # of each client that closed a run
         self.system_metrics = []
         self.deleted = {}  # by id: the HTTP status with which it is refused
-        threading.Thread(target=self.serve_forever, daemon=True).start()
+        threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
     def rows(self):
         return [

@@ -16,6 +16,7 @@ from log_utils import Collect, accum_log, reduce_log
 
 
 def measure(items, batch_size):
+    torch.set_num_threads(1)  # so that CPU time is also the time it takes on an idle machine
     scores, labels = torch.rand(items), torch.randint(2, (items,))
     process = psutil.Process()
     before = process.memory_info().rss
@@ -26,13 +27,13 @@ def measure(items, batch_size):
         return len(scores)
 
     log = {}
-    began = time.perf_counter()
+    began = time.process_time()
     for start in range(0, items, batch_size):
         batch = slice(start, start + batch_size)
         accum_log(log, {"count": Collect(count, scores[batch], labels[batch])})
-    accumulated = time.perf_counter()
+    accumulated = time.process_time()
     assert reduce_log(log) == {"count": items}
-    reduced = time.perf_counter()
+    reduced = time.process_time()
     print(
         f"{items:9,} items in batches of {batch_size:2}: accumulate {accumulated - began:6.3f} s,"
         f" reduce {reduced - accumulated:6.3f} s, {(sizes[0] - before) / 2**20:6.1f} MiB"
