@@ -467,7 +467,10 @@ def reduce_log(log: Mapping[str, Any]) -> Record:
     for key, value in total.items():
         if isinstance(value, Collect) or is_histogram(value):
             owner = next(rank for rank, rank_log in enumerate(rank_logs) if key in rank_log)
-            result = rank_logs[owner][key] if is_histogram(value) else _reduce_collect(key, log.get(key), owner)
+            if is_histogram(value):
+                result = rank_logs[owner][key]
+            else:
+                result = _reduce_collect(key, log.get(key), owner)
         else:
             result = float(value)
         if result is not None:
@@ -820,15 +823,18 @@ def _open_wandb_run(run_dir: Path, config: Record) -> Any:
         raise _StartOver("wandb was disabled when this run was sent")
     env = os.environ.get
     run_id = env("WANDB_RUN_ID") or known.get("id")
+    project = config.get("train", {}).get("project") or env("WANDB_PROJECT") or known.get("project")
+    has_name = known.get("id") or env("WANDB_SWEEP_ID")
     job = read_job(run_dir)
     own_argv = sys.argv
-    sys.argv = job["command"][1:] if job else own_argv  # wandb has no setting for the arguments
+    if job:
+        sys.argv = job["command"][1:]  # wandb has no setting for the arguments
     try:
         run = wandb.init(
             id=run_id,
             entity=env("WANDB_ENTITY") or known.get("entity") or None,
-            project=config.get("train", {}).get("project") or env("WANDB_PROJECT") or known.get("project") or None,
-            name=env("WANDB_NAME") or (None if known.get("id") or env("WANDB_SWEEP_ID") else run_dir.name),
+            project=project or None,
+            name=env("WANDB_NAME") or (None if has_name else run_dir.name),
             dir=run_dir,
             config=config,
             resume="allow",
@@ -873,11 +879,9 @@ def _is_summed_up(record: Record, summary: Record) -> bool:
     if not all(isinstance(record.get(key), (int, float)) and key in summary for key in ("step", "time")):
         return False
     if (record["step"], record["time"]) == (summary["step"], summary["time"]):  # a step may have several records
-        return all(
-            summary.get(key) == value if isinstance(value, (int, float)) else key in summary
-            for key, value in record.items()
-            if value is not None
-        )
+        has_keys = all(key in summary for key, value in record.items() if value is not None)
+        numbers = [key for key, value in record.items() if isinstance(value, (int, float))]
+        return has_keys and all(summary[key] == record[key] for key in numbers)
     return record["step"] <= summary["step"] and record["time"] <= summary["time"]
 
 
@@ -896,7 +900,8 @@ def wandb_tracker(run_dir: Path, config: Record) -> Iterator[Sink]:
     run = _open_wandb_run(run_dir, config)
     # wandb drops a row whose own step does not rise, so ours is a metric and the charts' axis.
     run.define_metric("*", step_metric="step")
-    next_row, arrived = 0, {}
+    next_row = 0
+    arrived = {}
     if run.resumed:
         run.log({}, commit=False)  # run.step reads 0 until something is logged
         next_row = run.step
@@ -916,14 +921,18 @@ def wandb_tracker(run_dir: Path, config: Record) -> Iterator[Sink]:
             return wandb.Html(f"<pre>{html.escape(path.read_text('utf-8', 'replace'))}</pre>")
         return path.name
 
-    def drawn(counted: Record) -> Any:
-        return wandb.Histogram(np_histogram=(counted["counts"], counted["edges"])) if counted["counts"] else None
+    def for_wandb(key: str, value: Any) -> Any:
+        if isinstance(value, Statistic):  # a loop may use this as its own sink
+            value = _plain(key, value)
+        if not is_histogram(value):
+            return value
+        return wandb.Histogram(np_histogram=(value["counts"], value["edges"])) if value["counts"] else None
 
     def send(record: Record) -> None:
         nonlocal next_row
         if _is_summed_up(record, arrived):
             return
-        record = {key: drawn(value) if is_histogram(value) else value for key, value in record.items()}
+        record = {key: for_wandb(key, value) for key, value in record.items()}
         if isinstance(record.get("sample"), str):
             record["sample"] = _read_sample(media, record["sample"])
         if isinstance(record.get("time"), (int, float)) and record["time"] > 1e9:  # a date, and not a duration
@@ -981,6 +990,7 @@ def tensorboard_tracker(run_dir: Path, config: Record) -> Iterator[Sink]:
             values.append(text("config", json.dumps(config, indent=2, ensure_ascii=False)))
         last_step = step
         for key, value in exclude("step", "time")(record).items():
+            value = _plain(key, value)  # a loop may use this as its own sink
             if isinstance(value, (int, float)):
                 values.append(Summary.Value(tag=key, simple_value=value))
             elif isinstance(value, str):

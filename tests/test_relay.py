@@ -1,6 +1,7 @@
 """The relay, with trackers that write what they get into a file."""
 
 import json
+import os
 import shlex
 import shutil
 import signal
@@ -285,6 +286,19 @@ def test_a_following_relay_reports_each_job_even_without_a_new_record(fork, got)
     start_job(fork, "", "1 / 0").finish(1)
     relay.wait_until(lambda: read_lines(fork.folder / "outcomes") == [143, 1])
     assert got() == [1]
+
+
+def test_a_job_elsewhere_that_shows_no_lock_counts_as_killed_only_after_a_silence(fork, got):
+    fork.run_dir.mkdir()
+    (fork.run_dir / "job.json").write_text('{"host": "elsewhere", "pid": 1, "exit_code": null}')
+    relay = fork.relay("mine:outcome", "--follow")
+    for step in range(5):
+        append_records(fork.run_dir, [step])
+        relay.wait_until(lambda step=step: step in got())
+    assert "closing" not in relay.output
+    for name in ("job.json", "metrics.jsonl"):
+        os.utime(fork.run_dir / name, (0, 0))
+    relay.wait_until(lambda: read_lines(fork.folder / "outcomes") == [128 + signal.SIGKILL])
 
 
 @pytest.mark.parametrize("is_replaced", [False, True])

@@ -187,6 +187,23 @@ def test_tensorboard_keeps_two_records_of_one_step(fork, relay_between):
     assert [(event.step, event.value) for event in events.Scalars("val")] == [(1, -1), (2, -2)]
 
 
+def test_both_work_as_sinks_of_a_plain_loop(fork, wandb_server):
+    source = """
+import numpy
+from log_utils import *
+run = Path("run").resolve()
+run.mkdir()
+with wandb_tracker(run, {}) as first, tensorboard_tracker(run, {}) as second:
+    log_fn = make_log_fn(first, second)
+    log_fn({"step": 1, "train": Mean(2, 3)})
+    log_fn({"step": 1, "val": numpy.float32(4)})
+"""
+    fork.python(source, **wandb_server.env)
+    assert [(row.get("train"), row.get("val")) for row in wandb_server.rows()] == [(2, None), (None, 4)]
+    events = read_events(fork)
+    assert [event.value for key in ("train", "val") for event in events.Scalars(key)] == [2, 4]
+
+
 def test_wandb_skips_only_the_first_record_of_a_step_if_it_has_only_that(fork, wandb_server):
     append_records(fork.run_dir, [1], time=5, train=1)
     fork.relay("wandb", **wandb_server.env).finish()
