@@ -465,12 +465,11 @@ def reduce_log(log: Mapping[str, Any]) -> Record:
         accum_log(total, rank_log)
     results = {}
     for key, value in total.items():
-        if isinstance(value, Collect) or is_histogram(value):
-            owner = next(rank for rank, rank_log in enumerate(rank_logs) if key in rank_log)
-            if is_histogram(value):
-                result = rank_logs[owner][key]
-            else:
-                result = _reduce_collect(key, log.get(key), owner)
+        owner = next(rank for rank, rank_log in enumerate(rank_logs) if key in rank_log)
+        if isinstance(value, Collect):
+            result = _reduce_collect(key, log.get(key), owner)
+        elif is_histogram(value):
+            result = rank_logs[owner][key]
         else:
             result = float(value)
         if result is not None:

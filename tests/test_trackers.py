@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from test_relay import release, start_job
 
 from harness import ROOT, append_records, assert_same_run
 from log_utils import histogram, rewind_metrics
-from test_relay import release, start_job
 
 TEXT = "<b>é</b> *x*"
 EAGER = {"WANDB_X_FILE_STREAM_TRANSMIT_INTERVAL": "1"}  # a fraction gives the default of 15 s
