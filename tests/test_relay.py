@@ -222,7 +222,8 @@ def test_a_stop_signal_leaves_the_relay_of_a_job_alive(fork, got, name):
 def test_a_closed_terminal_ends_a_relay_cleanly(fork, got):
     append_records(fork.run_dir, [1, 2])
     fork.python("""
-import os, pty, sys, time
+import os, pty, signal, sys, time
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
 pid, terminal = pty.fork()
 if not pid:
     os.execv(sys.executable, [sys.executable, *"log_utils.py relay run --to mine:outcome --follow".split()])

@@ -248,18 +248,22 @@ def test_wandb_learns_of_a_preemption_that_signals_every_process(fork, wandb_ser
 
 
 @pytest.mark.slow
-def test_short_jobs_work_off_a_backlog_for_wandb(fork, wandb_server):
-    fork.edit("log_utils.py", "EXIT_WAIT_SECONDS = 20", "EXIT_WAIT_SECONDS = 8")
-    steps = list(range(4000))
+def test_a_relay_that_is_cut_off_keeps_what_wandb_has(fork, wandb_server):
+    steps = list(range(1000))
     append_records(fork.run_dir, steps)
-    ledger = fork.run_dir / "relay/wandb.sent"
-    for _ in range(20):
-        output = start_job(fork, "wandb", **wandb_server.env).finish()
-        counted = len(ledger.read_bytes()) // 4 if ledger.exists() else 0
-        assert wandb_server.steps()[:counted] == steps[:counted]
-        if "deliver the rest" not in output:
-            break
-    assert counted == len(steps)
+    fork.edit("log_utils.py", "EXIT_WAIT_SECONDS = 20", "EXIT_WAIT_SECONDS = 2")
+    wandb_server.row_limit = 200
+    job = start_job(fork, "wandb", "wait()", **wandb_server.env, **EAGER)
+    job.wait_until(lambda: wandb_server.down)
+    release(fork)
+    assert "deliver the rest" in job.finish()
+    counted = len((fork.run_dir / "relay/wandb.sent").read_bytes()) // 4
+    assert 0 < counted <= len(wandb_server.steps()) <= 200
+
+    fork.edit("log_utils.py", "EXIT_WAIT_SECONDS = 2 ", "EXIT_WAIT_SECONDS = 200 ")
+    wandb_server.row_limit = len(steps)
+    wandb_server.down = False
+    assert "deliver the rest" not in start_job(fork, "wandb", **wandb_server.env).finish()
     assert wandb_server.steps() == steps
 
 

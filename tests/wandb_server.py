@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import math
 import threading
 from collections import defaultdict
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -13,6 +14,7 @@ class WandbServer(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.env = {"WANDB_BASE_URL": self.url, "WANDB_API_KEY": "k" * 40, "WANDB_MODE": "online"}
         self.down = self.refusing = False
+        self.row_limit = math.inf  # it goes down at a request that would bring more rows than this
         self.runs = defaultdict(dict)  # by id: what the client has said of the run
         self.history = defaultdict(dict)  # by id: lines by offset
         self.summaries, self.files = {}, {}
@@ -67,6 +69,9 @@ class WandbServer(ThreadingHTTPServer):
         if chunk := files.get("wandb-events.jsonl"):
             self.system_metrics.extend(map(json.loads, chunk["content"]))
         if chunk := files.get("wandb-history.jsonl"):
+            if len(self.rows()) + sum("step" in json.loads(line) for line in chunk["content"]) > self.row_limit:
+                self.down = True
+                raise ConnectionAbortedError
             self.history[run].update(enumerate(chunk["content"], chunk["offset"]))
         if chunk := files.get("wandb-summary.json"):
             self.summaries[run] = chunk["content"][-1]
