@@ -178,6 +178,7 @@ def test_damaged_lines_and_stray_samples_are_skipped(fork, got):
     assert got("sample") == [str(fork.run_dir / "a.txt"), None, None, None, None, None]
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_log(fork, got):
     sizes = []
     for count in (1000, 200_000):

@@ -95,6 +95,7 @@ def test_a_killed_relay_neither_skips_nor_repeats(fork, wandb_server):
     assert wandb_server.steps() == [event.step for event in read_events(fork).Scalars("loss")] == [1, 2, 3, 4]
 
 
+@pytest.mark.slow
 def test_offline_wandb_is_stored_and_does_not_count_as_delivered(fork, wandb_server):
     append_records(fork.run_dir, [1, 2])
     fork.relay("wandb").finish()
