@@ -465,9 +465,11 @@ def reduce_log(log: Mapping[str, Any]) -> Record:
         accum_log(total, rank_log)
     results = {}
     for key, value in total.items():
-        if isinstance(value, Collect) or is_histogram(value):
-            owner = next(rank for rank, rank_log in enumerate(rank_logs) if key in rank_log)
-            result = rank_logs[owner][key] if is_histogram(value) else _reduce_collect(key, log.get(key), owner)
+        owner = next(rank for rank, rank_log in enumerate(rank_logs) if key in rank_log)
+        if isinstance(value, Collect):
+            result = _reduce_collect(key, log.get(key), owner)
+        elif is_histogram(value):
+            result = rank_logs[owner][key]
         else:
             result = float(value)
         if result is not None:
@@ -788,6 +790,10 @@ class _StartOver(RuntimeError):
     """The tracker has none of what it was sent, so the relay sends the whole log again."""
 
 
+class _TryAgain(ConnectionError):
+    """The tracker's own helper process has died, so the relay opens the tracker once more."""
+
+
 def _wandb_job_settings(job: Record) -> Record:
     """wandb describes the process that calls it, unless it is told of another."""
     if not job:
@@ -816,15 +822,18 @@ def _open_wandb_run(run_dir: Path, config: Record) -> Any:
         raise _StartOver("wandb was disabled when this run was sent")
     env = os.environ.get
     run_id = env("WANDB_RUN_ID") or known.get("id")
+    project = config.get("train", {}).get("project") or env("WANDB_PROJECT") or known.get("project")
+    has_name = known.get("id") or env("WANDB_SWEEP_ID")
     job = read_job(run_dir)
     own_argv = sys.argv
-    sys.argv = job["command"][1:] if job else own_argv  # wandb has no setting for the arguments
+    if job:
+        sys.argv = job["command"][1:]  # wandb has no setting for the arguments
     try:
         run = wandb.init(
             id=run_id,
             entity=env("WANDB_ENTITY") or known.get("entity") or None,
-            project=config.get("train", {}).get("project") or env("WANDB_PROJECT") or known.get("project") or None,
-            name=env("WANDB_NAME") or (None if known.get("id") or env("WANDB_SWEEP_ID") else run_dir.name),
+            project=project or None,
+            name=env("WANDB_NAME") or (None if has_name else run_dir.name),
             dir=run_dir,
             config=config,
             resume="allow",
@@ -845,16 +854,33 @@ def _open_wandb_run(run_dir: Path, config: Record) -> Any:
     return run
 
 
+def _finish_wandb_run(run: Any, exit_code: int) -> None:
+    """Raises unless all is delivered. finish() only warns of a timeout or a refusal."""
+    import wandb
+
+    client_log = Path(run.settings.log_internal)
+    started = time.monotonic()
+    try:
+        run.finish(exit_code=exit_code)
+    except ConnectionError as error:  # as when a scheduler signals every process of a job
+        with suppress(ConnectionError):
+            wandb.teardown()
+        raise _TryAgain("wandb-core has died") from error
+    if time.monotonic() - started >= WANDB_UPLOAD_SECONDS:
+        raise TimeoutError(f"the upload did not end within {WANDB_UPLOAD_SECONDS} s")
+    with suppress(FileNotFoundError), client_log.open("rb") as lines:
+        if any(b"filestream: fatal error" in line for line in lines):
+            raise RuntimeError(f"the server refused the upload; see {client_log}")
+
+
 def _is_summed_up(record: Record, summary: Record) -> bool:
     """Whether the server has this record already, by its summary of the last rows."""
     if not all(isinstance(record.get(key), (int, float)) and key in summary for key in ("step", "time")):
         return False
     if (record["step"], record["time"]) == (summary["step"], summary["time"]):  # a step may have several records
-        return all(
-            summary.get(key) == value if isinstance(value, (int, float)) else key in summary
-            for key, value in record.items()
-            if value is not None
-        )
+        has_keys = all(key in summary for key, value in record.items() if value is not None)
+        numbers = [key for key, value in record.items() if isinstance(value, (int, float))]
+        return has_keys and all(summary[key] == record[key] for key in numbers)
     return record["step"] <= summary["step"] and record["time"] <= summary["time"]
 
 
@@ -867,12 +893,14 @@ def wandb_tracker(run_dir: Path, config: Record) -> Iterator[Sink]:
     if mode == "disabled":  # such a run has a made-up identity, which must not be kept
         yield lambda record: None
         return
-    if mode == "online" and not wandb.login(prompt=False, verify=False):
+    needs_key = mode == "online" and wandb.run is None  # login() fails once a run is open, even a dead one
+    if needs_key and not wandb.login(prompt=False, verify=False):
         raise RuntimeError("no API key; run `wandb login` or set WANDB_API_KEY")
     run = _open_wandb_run(run_dir, config)
     # wandb drops a row whose own step does not rise, so ours is a metric and the charts' axis.
     run.define_metric("*", step_metric="step")
-    next_row, arrived = 0, {}
+    next_row = 0
+    arrived = {}
     if run.resumed:
         run.log({}, commit=False)  # run.step reads 0 until something is logged
         next_row = run.step
@@ -892,14 +920,18 @@ def wandb_tracker(run_dir: Path, config: Record) -> Iterator[Sink]:
             return wandb.Html(f"<pre>{html.escape(path.read_text('utf-8', 'replace'))}</pre>")
         return path.name
 
-    def drawn(counted: Record) -> Any:
-        return wandb.Histogram(np_histogram=(counted["counts"], counted["edges"])) if counted["counts"] else None
+    def for_wandb(key: str, value: Any) -> Any:
+        if isinstance(value, Statistic):  # a loop may use this as its own sink
+            value = _plain(key, value)
+        if not is_histogram(value):
+            return value
+        return wandb.Histogram(np_histogram=(value["counts"], value["edges"])) if value["counts"] else None
 
     def send(record: Record) -> None:
         nonlocal next_row
         if _is_summed_up(record, arrived):
             return
-        record = {key: drawn(value) if is_histogram(value) else value for key, value in record.items()}
+        record = {key: for_wandb(key, value) for key, value in record.items()}
         if isinstance(record.get("sample"), str):
             record["sample"] = _read_sample(media, record["sample"])
         if isinstance(record.get("time"), (int, float)) and record["time"] > 1e9:  # a date, and not a duration
@@ -908,20 +940,12 @@ def wandb_tracker(run_dir: Path, config: Record) -> Iterator[Sink]:
         run.log(record, step=row, commit=True)
         next_row = row + 1
 
-    client_log = Path(run.settings.log_internal)
     exit_code = 1
     try:
         yield send
         exit_code = read_job(run_dir).get("exit_code") or 0
     finally:
-        started = time.monotonic()
-        run.finish(exit_code=exit_code)
-    # finish() only warns of these two, and the ledger must not take them for a delivery.
-    if time.monotonic() - started >= WANDB_UPLOAD_SECONDS:
-        raise TimeoutError(f"the upload did not end within {WANDB_UPLOAD_SECONDS} s")
-    with suppress(FileNotFoundError), client_log.open("rb") as lines:
-        if any(b"filestream: fatal error" in line for line in lines):
-            raise RuntimeError(f"the server refused the upload; see {client_log}")
+        _finish_wandb_run(run, exit_code)
 
 
 # Whether the line before the record in hand has the same step. Only a relay can tell that from a redone step.
@@ -965,6 +989,7 @@ def tensorboard_tracker(run_dir: Path, config: Record) -> Iterator[Sink]:
             values.append(text("config", json.dumps(config, indent=2, ensure_ascii=False)))
         last_step = step
         for key, value in exclude("step", "time")(record).items():
+            value = _plain(key, value)  # a loop may use this as its own sink
             if isinstance(value, (int, float)):
                 values.append(Summary.Value(tag=key, simple_value=value))
             elif isinstance(value, str):
@@ -1087,24 +1112,34 @@ class _Relay:
         if self.belongs_to_job:
             with suppress(FileNotFoundError):
                 self.backlog_bytes = (self.run_dir / METRICS_FILE).stat().st_size
-        plain_name = destination = self.name.replace(":", "-")
-        if self.name == "wandb":
-            mode = importlib.import_module("wandb").setup().settings.mode
-            destination += "" if mode == "online" else f"-{mode}"  # the server still lacks these records
+        destination = self.destination()
         folder = self.run_dir / "relay"
         folder.mkdir(exist_ok=True)
         while not try_lock(folder / f"{destination}.lock"):
             if not self.belongs_to_job:
                 raise RuntimeError("another relay is sending this run there; stop that one first")
             time.sleep(0.2)
+        may_retry = True
         while not (self.is_done or self.interrupted.is_set()):
             try:
                 self.session(folder / f"{destination}.sent", folder / f"{destination}.job")
+            except _TryAgain:
+                if not may_retry or self.interrupted.is_set():
+                    raise
+                may_retry = False
+                self.is_done = False
             except _StartOver as cause:
                 self.is_done = False
-                for ledger in (destination, plain_name):
+                for ledger in (destination, self.name):  # offline, the ledger of the server is as wrong
                     (folder / f"{ledger}.sent").unlink(missing_ok=True)
                 _warn(f"{cause}; sending all records again, to a new run")
+
+    def destination(self) -> str:
+        """The ledger's name. What wandb took while offline or disabled, its server still lacks."""
+        if self.name != "wandb":
+            return self.name.replace(":", "-")
+        mode = importlib.import_module("wandb").setup().settings.mode
+        return "wandb" if mode == "online" else f"wandb-{mode}"
 
     def has_lost_folder(self) -> bool:
         return self.folder_inode not in (None, _inode(self.run_dir))
@@ -1153,39 +1188,45 @@ class _Relay:
     def unsent_records(self, ledger: IO[bytes], told: Record) -> Iterator[Record | None]:
         """Yields None to open the tracker without a record, and ends when it should close.
 
-        A record enters the ledger when the next is asked for.
+        A record enters the ledger when the next is asked for. `told` is the last outcome that the tracker learned.
         """
         config = _read_json(self.run_dir / CONFIG_FILE)
         opened_for = None  # the job's note as it was when the tracker opened
         last_round = not self.following
         job_has_ended = False
-        sent = offset = 0
-        previous = b""
+        sent = 0
+        offset = 0
+        line = b""
+        step_before = None
         for entry in _tail_log(self.run_dir / METRICS_FILE):
             if self.interrupted.is_set():
                 return
-            if entry is None:
+
+            if entry is None:  # no new line
                 self.check_folder()
                 job = read_job(self.run_dir)
-                should_open = not last_round if job.get("exit_code") is None else job != told
+                has_outcome = job.get("exit_code") is not None
+                should_open = job != told if has_outcome else not last_round
                 if should_open and opened_for is None:
                     opened_for = job
                     yield None
                 self.is_done = last_round
-                if last_round or job_has_ended or _read_json(self.run_dir / CONFIG_FILE) != config:
+                has_new_settings = _read_json(self.run_dir / CONFIG_FILE) != config
+                if last_round or job_has_ended or has_new_settings:
                     return
                 self.interrupted.wait(0.2)
                 # These two count after one more round, which finds the records that the job wrote as it ended.
                 last_round = not self.following
                 job_has_ended = opened_for is not None and (job != opened_for or self.is_over(job))
                 continue
+
+            line_before = line
             number, line, checksum = entry
             if number == 1:
                 self.check_folder()
                 if offset:  # the log was rolled back
                     return
             offset += len(line)
-            before, previous = previous, line
             place = ledger.seek(len(checksum) * (number - 1))
             if ledger.read(len(checksum)) == checksum:
                 continue
@@ -1194,10 +1235,15 @@ class _Relay:
             if sent == self.portion and offset <= self.backlog_bytes:
                 self.portion *= 4  # closing now keeps this much, even if the rest does not get through in time
                 return
-            if record := _parse_record(line):
+
+            record = _parse_record(line)
+            if record:
                 if opened_for is None:
                     opened_for = read_job(self.run_dir)
-                _continues_step.set((_parse_record(before) or {}).get("step") == record["step"])
+                if step_before is None:
+                    step_before = (_parse_record(line_before) or {}).get("step")
+                _continues_step.set(step_before == record["step"])
+                step_before = record["step"]
                 yield self.with_full_sample_path(record)
                 sent += 1
             else:

@@ -1,6 +1,7 @@
 """The relay, with trackers that write what they get into a file."""
 
 import json
+import os
 import shlex
 import shutil
 import signal
@@ -177,6 +178,7 @@ def test_damaged_lines_and_stray_samples_are_skipped(fork, got):
     assert got("sample") == [str(fork.run_dir / "a.txt"), None, None, None, None, None]
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_log(fork, got):
     sizes = []
     for count in (1000, 200_000):
@@ -185,6 +187,7 @@ def test_memory_does_not_grow_with_the_log(fork, got):
     assert sizes[1] - sizes[0] < 2 * 2**20
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trouble", ["1 / 0", "os.kill(os.getpid(), signal.SIGKILL)", "while True: pass"])
 def test_a_tracker_never_costs_a_run(fork, got, unbroken, trouble):
     fork.edit("log_utils.py", "EXIT_WAIT_SECONDS = 20", "EXIT_WAIT_SECONDS = 4")
@@ -220,7 +223,8 @@ def test_a_stop_signal_leaves_the_relay_of_a_job_alive(fork, got, name):
 def test_a_closed_terminal_ends_a_relay_cleanly(fork, got):
     append_records(fork.run_dir, [1, 2])
     fork.python("""
-import os, pty, sys, time
+import os, pty, signal, sys, time
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
 pid, terminal = pty.fork()
 if not pid:
     os.execv(sys.executable, [sys.executable, *"log_utils.py relay run --to mine:outcome --follow".split()])
@@ -286,6 +290,19 @@ def test_a_following_relay_reports_each_job_even_without_a_new_record(fork, got)
     assert got() == [1]
 
 
+def test_a_job_elsewhere_that_shows_no_lock_counts_as_killed_only_after_a_silence(fork, got):
+    fork.run_dir.mkdir()
+    (fork.run_dir / "job.json").write_text('{"host": "elsewhere", "pid": 1, "exit_code": null}')
+    relay = fork.relay("mine:outcome", "--follow")
+    for step in range(5):
+        append_records(fork.run_dir, [step])
+        relay.wait_until(lambda step=step: step in got())
+    assert "closing" not in relay.output
+    for name in ("job.json", "metrics.jsonl"):
+        os.utime(fork.run_dir / name, (0, 0))
+    relay.wait_until(lambda: read_lines(fork.folder / "outcomes") == [128 + signal.SIGKILL])
+
+
 @pytest.mark.parametrize("is_replaced", [False, True])
 def test_a_job_that_lost_its_folder_leaves_that_place_alone(fork, got, is_replaced):
     job = start_job(fork, "mine:direct", "log(1); wait(); job.exit_code = 1")
@@ -319,3 +336,10 @@ def test_a_damaged_note_holds_no_record_back(fork, got, note):
     (fork.run_dir / "job.json").write_text(note)
     fork.relay("mine:direct").finish()
     assert got() == [1]
+
+
+def test_a_tracker_that_raises_or_dies_costs_the_job_nothing(fork, got):
+    for trouble in ("1 / 0", "os.kill(os.getpid(), signal.SIGKILL)"):
+        assert start_job(fork, "mine:direct", "log(4)", TROUBLE=trouble).finish().count("deliver the rest") == 1
+    fork.relay("mine:direct").finish()
+    assert got() == [4, 4]

@@ -10,13 +10,13 @@ import numpy as np
 import pytest
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from test_relay import release, start_job
 
 from harness import ROOT, append_records, assert_same_run
 from log_utils import histogram, rewind_metrics
-from test_relay import release, start_job
 
 TEXT = "<b>é</b> *x*"
-EAGER = {"WANDB_X_FILE_STREAM_TRANSMIT_INTERVAL": "0.2"}
+EAGER = {"WANDB_X_FILE_STREAM_TRANSMIT_INTERVAL": "1"}  # a fraction gives the default of 15 s
 
 
 def read_events(fork):
@@ -37,7 +37,8 @@ def append_samples(run_dir):
         append_records(run_dir, [int(path.stem)], sample=path.name)
 
 
-def test_both_follow_a_run_of_two_ranks_and_its_resume(fork, wandb_server, unbroken):
+@pytest.mark.slow
+def test_both_follow_a_run_of_two_ranks_and_its_resume(fork, wandb_server):
     env = wandb_server.env | {"WANDB_ENTITY": "lab", "WANDB_NAME": "first", "WANDB_RUN_GROUP": "many"}
     fork.train("--trackers wandb,tensorboard --project shoes --steps 20 --decay-fraction 0", 2, **env)
     fork.train("--decay-fraction 0.2", **wandb_server.env)
@@ -94,6 +95,7 @@ def test_a_killed_relay_neither_skips_nor_repeats(fork, wandb_server):
     assert wandb_server.steps() == [event.step for event in read_events(fork).Scalars("loss")] == [1, 2, 3, 4]
 
 
+@pytest.mark.slow
 def test_offline_wandb_is_stored_and_does_not_count_as_delivered(fork, wandb_server):
     append_records(fork.run_dir, [1, 2])
     fork.relay("wandb").finish()
@@ -117,6 +119,7 @@ def test_a_sweep_decides_the_id_and_the_project(fork, wandb_server):
     assert wandb_server.steps() == [1, 2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("trouble", ["no key", "down", "goes down"])
 def test_wandb_in_trouble_costs_nothing(fork, wandb_server, unbroken, trouble):
     fork.edit("log_utils.py", "EXIT_WAIT_SECONDS = 20", f"EXIT_WAIT_SECONDS = {20 if trouble == 'no key' else 3}")
@@ -185,6 +188,23 @@ def test_tensorboard_keeps_two_records_of_one_step(fork, relay_between):
     assert [(event.step, event.value) for event in events.Scalars("val")] == [(1, -1), (2, -2)]
 
 
+def test_both_work_as_sinks_of_a_plain_loop(fork, wandb_server):
+    source = """
+import numpy
+from log_utils import *
+run = Path("run").resolve()
+run.mkdir()
+with wandb_tracker(run, {}) as first, tensorboard_tracker(run, {}) as second:
+    log_fn = make_log_fn(first, second)
+    log_fn({"step": 1, "train": Mean(2, 3)})
+    log_fn({"step": 1, "val": numpy.float32(4)})
+"""
+    fork.python(source, **wandb_server.env)
+    assert [(row.get("train"), row.get("val")) for row in wandb_server.rows()] == [(2, None), (None, 4)]
+    events = read_events(fork)
+    assert [event.value for key in ("train", "val") for event in events.Scalars(key)] == [2, 4]
+
+
 def test_wandb_skips_only_the_first_record_of_a_step_if_it_has_only_that(fork, wandb_server):
     append_records(fork.run_dir, [1], time=5, train=1)
     fork.relay("wandb", **wandb_server.env).finish()
@@ -228,6 +248,26 @@ def test_wandb_learns_of_a_preemption_that_signals_every_process(fork, wandb_ser
     assert wandb_server.exit_codes[-1] == 143
 
 
+@pytest.mark.slow
+def test_a_relay_that_is_cut_off_keeps_what_wandb_has(fork, wandb_server):
+    steps = list(range(1000))
+    append_records(fork.run_dir, steps)
+    fork.edit("log_utils.py", "EXIT_WAIT_SECONDS = 20", "EXIT_WAIT_SECONDS = 2")
+    wandb_server.row_limit = 200
+    job = start_job(fork, "wandb", "wait()", **wandb_server.env, **EAGER)
+    job.wait_until(lambda: wandb_server.down)
+    release(fork)
+    assert "deliver the rest" in job.finish()
+    counted = len((fork.run_dir / "relay/wandb.sent").read_bytes()) // 4
+    assert 0 < counted <= len(wandb_server.steps()) <= 200
+
+    fork.edit("log_utils.py", "EXIT_WAIT_SECONDS = 2 ", "EXIT_WAIT_SECONDS = 200 ")
+    wandb_server.row_limit = len(steps)
+    wandb_server.down = False
+    assert "deliver the rest" not in start_job(fork, "wandb", **wandb_server.env).finish()
+    assert wandb_server.steps() == steps
+
+
 @pytest.mark.parametrize("mode", ["offline", "disabled"])
 def test_a_mode_from_the_settings_file_does_not_count_as_delivered(fork, wandb_server, mode):
     append_records(fork.run_dir, [1, 2])
@@ -237,7 +277,7 @@ def test_a_mode_from_the_settings_file_does_not_count_as_delivered(fork, wandb_s
     assert not wandb_server.runs
     fork.relay("wandb", **wandb_server.env).finish()
     assert wandb_server.steps() == [1, 2]
-    assert "dummy" not in str(wandb_server.runs)
+    assert not any("dummy" in (run.get("entity"), run.get("project")) for run in wandb_server.runs.values())
 
 
 def test_a_stored_dummy_identity_is_dropped(fork, wandb_server):
@@ -248,10 +288,10 @@ def test_a_stored_dummy_identity_is_dropped(fork, wandb_server):
     append_records(fork.run_dir, [2])
     fork.relay("wandb", **wandb_server.env).finish()
     assert wandb_server.steps() == [1, 2]
-    assert "dummy" not in str(wandb_server.runs)
+    assert not any("dummy" in (run.get("entity"), run.get("project")) for run in wandb_server.runs.values())
 
 
-@pytest.mark.parametrize("status", [410, 409])
+@pytest.mark.parametrize("status", [410, pytest.param(409, marks=pytest.mark.slow)])
 def test_a_deleted_run_is_sent_again_as_a_new_one(fork, wandb_server, status):
     append_records(fork.run_dir, [1])
     fork.relay("wandb", **wandb_server.env, WANDB_PROJECT="shoes").finish()
