@@ -11,6 +11,7 @@ from plumbing.ranks import max_over_ranks
 from plumbing.weights import Buffers
 
 NEVER = 2**62
+CHECKED_AT_ONCE = 100  # steps, which costs no more than one
 LOWEST_LOSS_SCALE = 2.0**-10  # an overflow at this scale is not fp16's fault; 26 in a row lead here from the start
 
 
@@ -20,7 +21,9 @@ class BadSteps:
         # The scaler skips only the optimizer that overflowed, but clipping has spread its NaN to the others.
         self.looks_at_each_step = limit > 0 or (scaler.is_enabled() and len(optimizers) > 1)
         self.in_a_row = 0
-        self.first: Tensor | None = None  # the first bad step, or NEVER
+        self.unchecked: list[tuple[Tensor, Tensor]] = []  # the latest steps' losses and norms
+        self.last_step = 0
+        self.first: Tensor | None = None  # the first bad step before those, or NEVER
 
     def begin(self, log: Record) -> None:
         """Notes what a skipped step must leave as it was."""
@@ -38,9 +41,18 @@ class BadSteps:
             overflowed = ~grad_norm.isfinite() & can_shrink
             accum_log(log, {"skipped_steps": overflowed})
             grad_norm = grad_norm.masked_fill(overflowed, 0)
-        this = torch.where((grad_norm + loss).isfinite(), NEVER, step)
-        self.first = this if self.first is None else self.first.minimum(this)
+        self.unchecked.append((loss if isinstance(loss, Tensor) else grad_norm, grad_norm))  # a 0 if it had no weight
+        self.last_step = step
+        if len(self.unchecked) == CHECKED_AT_ONCE:
+            self.find_first()
         return True
+
+    def find_first(self) -> None:
+        losses, norms = map(torch.stack, zip(*self.unchecked, strict=True))
+        steps = torch.arange(self.last_step - len(norms) + 1, self.last_step + 1, device=norms.device)
+        first = steps.masked_fill((losses + norms).isfinite(), NEVER).min()
+        self.first = first if self.first is None else self.first.minimum(first)
+        self.unchecked = []
 
     def decide(self, step: int, log: Record, loss: Tensor | float, grad_norm: Tensor) -> bool:
         """A collective that waits for the device."""
@@ -70,6 +82,8 @@ class BadSteps:
 
     def check(self) -> None:
         """Ends the run if a step was bad, before it is logged or saved. A collective that waits for the device."""
+        if self.unchecked:
+            self.find_first()
         if self.first is not None:
             first = -max_over_ranks(-int(self.first))[0]
             if first != NEVER:

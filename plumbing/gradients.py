@@ -22,12 +22,11 @@ def check_all_parameters_used(ddp: Any) -> None:
         fail("a step left parameters unused; freeze them, or set find_unused_parameters=True in train.py's main()")
 
 
-@torch.no_grad()
 def divide_gradients(model: nn.Module, total_weight: Tensor) -> None:
     """Turns the gradient of a weighted sum into that of the mean. It is 0 if nothing had weight."""
-    gradients = [local(parameter.grad) for parameter in model.parameters() if parameter.grad is not None]
+    gradients = [local(gradient) for parameter in model.parameters() if (gradient := parameter.grad) is not None]
     if gradients:
-        torch._foreach_div_(gradients, total_weight.masked_fill(total_weight == 0, math.inf))
+        torch._foreach_mul_(gradients, total_weight.reciprocal().nan_to_num_(nan=math.nan, posinf=0.0))
 
 
 def optimized_parameters(model: nn.Module, state: Record) -> list[nn.Parameter]:

@@ -83,7 +83,7 @@ def can_pin(tensor: Tensor) -> bool:
 
 
 def is_sharded(tensor: Any) -> bool:
-    return hasattr(tensor, "to_local")
+    return type(tensor) is not Tensor and hasattr(tensor, "to_local")
 
 
 def local(tensor: Any) -> Tensor:

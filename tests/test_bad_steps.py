@@ -46,14 +46,14 @@ def test_too_many_in_a_row_stop_the_run_also_across_a_resume(zoo):
     assert zoo.saved_steps() == [2] and zoo.checkpoint(2)["scaler"]["scale"] == 65536
 
 
-@given(st.integers(0, 10**9), st.sets(st.integers(1, 40), min_size=1, max_size=3), st.booleans())
+@given(st.integers(0, 10**9), st.sets(st.integers(1, 250), min_size=1, max_size=3), st.booleans())
 def test_the_first_bad_step_is_found_long_after(start, bad, in_loss):
     bad_steps = BadSteps(0, torch.nn.Identity(), torch.amp.GradScaler("cpu", enabled=False), {})
-    for step in range(1, 41):
+    for step in range(1, 251):
         values = torch.tensor(math.inf if step in bad else 1.0), torch.tensor(1.0)
         loss, norm = values if in_loss else values[::-1]
         assert bad_steps.allows(start + step, {"train/loss": Mean(loss)}, norm)
-        if step < min(bad):
+        if step == min(bad) // 2:
             bad_steps.check()
     with pytest.raises(SystemExit, match=f"at step {start + min(bad)};"):
         bad_steps.check()
