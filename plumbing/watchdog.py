@@ -53,7 +53,7 @@ class Watchdog:
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as nohup leaves it
                 signal.signal(number, self.on_signal)
         atexit.register(kill_loader_workers)
-        threading.Thread(target=self.watch, daemon=True).start()
+        threading.Thread(target=self.watch, args=(timeout,), daemon=True).start()
 
     @property
     def is_overdue(self) -> bool:
@@ -77,14 +77,14 @@ class Watchdog:
             self.interruptible = False
         return result
 
-    def watch(self) -> None:
-        while self.idle_seconds <= self.timeout + (GRACE_SECONDS if self.may_wait_for_a_loader() else 0):
+    def watch(self, timeout: float) -> None:
+        while self.idle_seconds <= timeout + (GRACE_SECONDS if self.may_wait_for_a_loader() else 0):
             time.sleep(0.5)
             self.idle_seconds += 0.5  # not the clock's time: a suspended job has not hung
             if UNDER_TORCHRUN and os.getppid() != PARENT:  # orphans would keep the folder locked
                 os.kill(os.getpid(), signal.SIGTERM)
         with suppress(OSError):
-            cause = f"rank {RANK} made no progress within --timeout {self.timeout:g}"
+            cause = f"rank {RANK} made no progress within --timeout {timeout:g}"
             print(f"error: {cause}; it is here:", file=sys.stderr)
             faulthandler.dump_traceback()
         show_worker_stacks()
