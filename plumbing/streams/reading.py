@@ -111,12 +111,17 @@ def first_examples(shards: Shards, most: int) -> list[Any]:
 
 def checksum(item: Any) -> int:
     """Enough to know an example again, and cheap enough for every micro-batch."""
-    return fingerprint(glimpse(item))
-
-
-def glimpse(item: Any) -> Any:
-    if isinstance(item, Mapping):
-        return [glimpse(value) for key, value in item.items() if key not in ADDRESSES]
-    if isinstance(item, (list, tuple)):
-        return [len(item), *map(glimpse, item[:: len(item) // 8 + 1])]
-    return item
+    if isinstance(item, str):
+        return zlib.crc32(item.encode(errors="replace"))
+    if isinstance(item, (int, float)):
+        return zlib.crc32(repr(item).encode())
+    if isinstance(item, (dict, Mapping)):
+        parts = [value for key, value in item.items() if key not in ADDRESSES]
+    elif isinstance(item, (list, tuple)):
+        parts = [len(item), *item[:: len(item) // 8 + 1]]
+    else:
+        return fingerprint(item)
+    total = 0
+    for part in parts:
+        total = zlib.crc32(checksum(part).to_bytes(4), total)
+    return total

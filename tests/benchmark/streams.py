@@ -29,26 +29,34 @@ from plumbing.streams import TrainingStream
 
 KINDS = ("jsonl", "parquet", "tar")
 BATCH, SHARDS, DOCUMENTS, LETTERS = 32, 16, 2048, 1024
+SIZES = [(8, 2048), (80, 2048), (8, 20480), (8, 204800)]  # shards, and documents in each
 datasets.config.HF_HUB_OFFLINE = True
 datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
 
 
-def write_shards(folder, shards, documents):
+def write_shards(folder, shards, documents, kinds=KINDS):
     """One shard in each format, and links to it."""
     folder.mkdir()
     rng = random.Random(0)
     texts = [rng.randbytes(LETTERS // 2).hex() for _ in range(documents)]
-    (folder / "0.jsonl").write_text("".join(json.dumps({"txt": text}) + "\n" for text in texts))
-    pyarrow.parquet.write_table(pyarrow.table({"txt": texts}), folder / "0.parquet", row_group_size=512)
-    with tarfile.open(folder / "0.tar", "w") as archive:
-        for number, text in enumerate(texts):
-            member = tarfile.TarInfo(f"{number}.txt")
-            member.size = LETTERS
-            archive.addfile(member, io.BytesIO(text.encode()))
-    for kind in KINDS:
+    for kind in kinds:
+        write_shard(folder / f"0.{kind}", texts)
         for number in range(1, shards):
             (folder / f"{number}.{kind}").hardlink_to(folder / f"0.{kind}")
     return folder
+
+
+def write_shard(path, texts):
+    if path.suffix == ".jsonl":
+        path.write_text("".join(json.dumps({"txt": text}) + "\n" for text in texts))
+    elif path.suffix == ".parquet":
+        pyarrow.parquet.write_table(pyarrow.table({"txt": texts}), path, row_group_size=512)
+    else:
+        with tarfile.open(path, "w") as archive:
+            for number, text in enumerate(texts):
+                member = tarfile.TarInfo(f"{number}.txt")
+                member.size = LETTERS
+                archive.addfile(member, io.BytesIO(text.encode()))
 
 
 def open_stream(folder, kind):
@@ -126,15 +134,12 @@ def main(scratch, rounds):
         for workers in (0, 2):
             speed(base, kind, workers, rounds)
 
-    more = write_shards(scratch / "more", 10 * SHARDS, DOCUMENTS)
-    longer = write_shards(scratch / "longer", SHARDS, 10 * DOCUMENTS)
-    batches = SHARDS * DOCUMENTS // BATCH
-    for kind in KINDS:
+    for shards, documents in SIZES:
+        kinds = KINDS if documents < 10**5 else KINDS[:2]  # so long a tar takes minutes
+        folder = write_shards(scratch / f"{shards}x{documents}", shards, documents, kinds)
+        peaks = [f"{kind} {peak_mib(folder, kind, shards * documents // BATCH):.0f} MiB" for kind in kinds]
         print(
-            f"{kind:8} peak over an epoch: {peak_mib(base, kind, batches):.0f} MiB;",
-            f"ten times the shards: {peak_mib(more, kind, 10 * batches):.0f} MiB;",
-            f"shards ten times as long: {peak_mib(longer, kind, 10 * batches):.0f} MiB",
-            flush=True,
+            f"peak over an epoch of {shards} shards of {documents * LETTERS >> 20} MiB:", *peaks, sep="  ", flush=True
         )
 
 
