@@ -6,6 +6,7 @@ import math
 import random
 import zlib
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NoReturn
@@ -16,8 +17,8 @@ from torch.nn.utils.rnn import pad_sequence
 BASES = "ACGTN"  # they count from 1 in a batch, and 0 is padding
 SPELLINGS = str.maketrans("URYSWKMBDHV", "T" + 10 * "N")  # RNA's U, and IUPAC's codes for an uncertain base
 COMPLEMENTS = str.maketrans("ACGT", "TGCA")
-YES = ["1", "1.0", "1,0", "yes", "y", "true", "t", "positive", "pos", "bound"]
-NO = ["0", "0.0", "0,0", "no", "n", "false", "f", "negative", "neg", "unbound"]
+YES = ["yes", "y", "true", "t", "positive", "pos", "bound"]
+NO = ["no", "n", "false", "f", "negative", "neg", "unbound"]
 MOTIF = "TGACGTCATC"
 Example = tuple[str, int]
 
@@ -161,6 +162,10 @@ def parse_sequence(cell: str, place: str) -> str:
 
 
 def parse_label(cell: str, place: str) -> int:
+    with suppress(ValueError):
+        number = float(cell.replace(",", "."))  # numpy writes 1.0e+00, and a German spreadsheet 1,0
+        if number in (0, 1):
+            return int(number)
     if tidy(cell) not in YES + NO:
         fail(f"{place} has the label {cell[:30]!r}; use 1 and 0, or yes and no")
     return int(tidy(cell) in YES)

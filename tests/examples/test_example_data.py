@@ -43,6 +43,7 @@ def binding_model():
     "content",
     [
         b"sequence,label\nACGT,1\nGGNTA,0\n",
+        b"sequence,label\nACGT,1.0e+00\nGGNTA,0.0e+00\n",
         b"\xef\xbb\xbfSequence;LABEL\r\nacgt;Yes\r\nggnta;no\r\n;\r\n",
         b"label\tnote\tsequence\rTRUE\tcaf\xe9, au lait\tACGU\rFALSE\t\tGGRTA",
         b'Peaks, 2024\n\nid, "sequence", label \n1, "AC\nGT", 1.0\n\n2, GGNTA , 0.0,\n',

@@ -185,7 +185,7 @@ def test_a_sharded_run_of_the_first_release_goes_on_to_its_own_end(tmp_path):
 @pytest.mark.parametrize("processes", [1, pytest.param(3, marks=pytest.mark.slow)])
 def test_binding_reports_the_auroc_of_its_best_checkpoint_and_stops_early(fork, processes):
     metrics = pytest.importorskip("sklearn.metrics")
-    output = run_example(fork, "binding", "--patience 100 --lr 0.03", processes)
+    output = run_example(fork, "binding", "--patience 100", processes)
     data, model = (import_file(EXAMPLES / f"binding/{name}.py") for name in ("data", "model"))
     best, records = fork.checkpoint("best"), [r for r in fork.records() if "val/loss" in r]
     record = max(records, key=lambda r: r["val/dev/auroc"])
