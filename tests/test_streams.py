@@ -623,7 +623,7 @@ def test_a_damaged_shard_saves_and_the_mended_one_goes_on(fork, tmp_path):
     whole.train(flags, 2)
     damage(prepared(fork).folder / "train/002.tar")
     assert "error: cannot read train/002.tar past example 18" in fork.refusal(flags, 2)
-    assert fork.saved_steps() == [2]
+    assert fork.saved_steps() == [3]  # of six examples from that shard
     prepared(fork).train(flags, 2)
     assert_same_state(fork.checkpoint(12), whole.checkpoint(12))
 
