@@ -21,6 +21,7 @@ from plumbing.seeds import FORWARD, LOADING, SETUP, seed_all
 
 SAMPLE_ITEMS = 8
 MOST_READ_AHEAD = 16  # micro-batches
+ENDLESS = 10**12  # batches: an edited step may take several, as for a critic
 
 
 class MicroBatch(NamedTuple):
@@ -72,7 +73,7 @@ class MicroBatches:
         steps = run.saved.get("step", 0)
         self.examples = steps and steps * run.saved["config"]["train"]["batch_size"]
         self.micro_batches = steps * len(self.loading.cuts)
-        self.end = 0  # the count of examples at the last step
+        self.steps_left = 0
         self.reads_ahead = cfg.workers > 0 or is_stream(train_set)
         self.feed: Iterator[Any] = iter([])
         self.ready: deque[Loaded] = deque()
@@ -96,11 +97,11 @@ class MicroBatches:
 
     def start(self, step: int) -> None:
         """Returns once every rank has data for the next step, or the run is to stop. A collective."""
-        watchdog, steps = self.run.watchdog, self.run.cfg.steps - step
-        if watchdog.vote() or steps <= 0:
+        watchdog = self.run.watchdog
+        self.steps_left = self.run.cfg.steps - step
+        if watchdog.vote() or self.steps_left <= 0:
             return
-        self.end = self.examples + steps * self.loading.batch_size
-        self.feed = self.train.read(self.micro_batches, self.examples, steps)
+        self.feed = self.train.read(self.micro_batches, self.examples, ENDLESS)
         for source in self.val.values():
             if isinstance(source, IndexedValidation):
                 source.start()
@@ -128,12 +129,14 @@ class MicroBatches:
 
     def read_ahead(self) -> None:
         """Meets a loader's error or hang between two steps, where the state is whole and can still be saved."""
-        if self.reads_ahead and self.examples < self.end:
+        self.steps_left -= 1
+        if self.reads_ahead and self.steps_left > 0:
             began = time.perf_counter()
             self.fill(until=float("inf"))
             self.waited += time.perf_counter() - began
 
     def next_step(self) -> Iterator[MicroBatch]:
+        """This rank's share of the next batch."""
         self.examples += self.loading.batch_size
         self.micro_batches += len(self.loading.cuts)
         for remaining in reversed(range(self.per_step)):

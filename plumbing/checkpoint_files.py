@@ -1,6 +1,7 @@
 """Checkpoints as files: finding them, telling whole from damaged, and choosing the one to start from."""
 
 import errno
+import io
 import os
 import zipfile
 from concurrent.futures import ThreadPoolExecutor
@@ -41,6 +42,13 @@ def check_loadable(file: Any) -> None:
     unsafe = torch.serialization.get_unsafe_globals_in_checkpoint(file)
     if unsafe:
         fail(f"a checkpoint cannot hold {', '.join(unsafe)}; use only tensors and plain values in info and the state")
+
+
+def check_savable(value: Any) -> None:
+    """Now, and not at the first save."""
+    file = io.BytesIO()
+    torch.save(value, file)
+    check_loadable(io.BytesIO(file.getvalue()))
 
 
 def checksums(path: Path) -> list[int]:

@@ -10,7 +10,7 @@ from typing import NoReturn
 import torch
 
 import log_utils
-from log_utils import Record, exclude
+from log_utils import Record, exclude, include
 from plumbing.checkpoint_files import (
     check_loadable,
     checkpoint_path,
@@ -49,6 +49,8 @@ class Checkpointer:
         self.saved_signature = 0
         self.kept: set[int] = set()  # for good, by an earlier --keep-every
         self.best_score: float | None = None  # None: best.pt has not been read yet
+        self.before_first_save: Callable[[], None] = lambda: None
+        self.start: Record = {"step": 0, "record": {}, "settled": False}  # of the checkpoint that the job starts from
         self.best_step = 0  # known after save_if_best
         self.saved_at = from_rank_zero(time.time)  # the "time" of the last saved record, or the job's start
 
@@ -69,33 +71,32 @@ class Checkpointer:
                     self.state.load(name, saved, same_model, same_flags)
             except (RuntimeError, ValueError, KeyError) as error:
                 refuse_misfit(name, error, now, then)
-        self.step, self.record = saved.get("step", 0), saved.get("record", {})
-        self.is_settled = saved.get("settled", False)
-        self.saved_step, self.saved_signature = self.step, self.state.signature()
+        self.start |= include(*self.start)(saved)
+        self.saved_step, self.saved_signature = self.start["step"], self.state.signature()
         every = then.get("train", {}).get("keep_every")
         self.kept = set(saved.get("kept", []))
         self.kept |= {step for step in list_checkpoints(self.run.folder.path) if every and step % every == 0}
         say(f"running on {WORLD_SIZE} x {self.run.device.type}, with AMP {self.run.amp_dtype or 'off'}")
-        return self.step
+        return self.saved_step
 
     def prepare_folder(self) -> Record | None:
         """Brings the folder back to the restored step. Returns that step's record, if it has yet to be reported."""
         is_owed, reason = from_rank_zero(self.rewind)
         if reason:
             stop_run(reason)
-        self.run.first_step = self.step
-        self.run.has_work = is_owed or (self.step < self.cfg.steps and not reason)
-        return self.record | {"time": self.saved_at} if is_owed else None
+        self.run.first_step = self.saved_step
+        self.run.has_work = is_owed or (self.saved_step < self.cfg.steps and not reason)
+        return self.start["record"] | {"time": self.saved_at} if is_owed else None
 
     def rewind(self) -> tuple[bool, str]:
         self.run.folder.claim()
-        out_dir, step = self.run.folder.path, self.step
+        out_dir, step = self.run.folder.path, self.saved_step
         set_aside_later_files(out_dir, step)
         reason = reason_for_stop(out_dir, step)
         if step < self.cfg.steps and not reason:
             announce(out_dir, self.run.header["config"])
         marker = out_dir / UNSETTLED_FILE
-        is_unsettled = marker.exists() and marker.read_text() == str(step) and not self.is_settled
+        is_unsettled = marker.exists() and marker.read_text() == str(step) and not self.start["settled"]
         is_owed = rewind_log(out_dir, self.cfg, step, is_unsettled)
         if not is_owed:
             marker.unlink(missing_ok=True)
@@ -124,7 +125,9 @@ class Checkpointer:
 
     def read_best(self) -> tuple[float, int]:
         path = self.run.folder / "checkpoints" / "best.pt"
-        best = read_checkpoint(path) if path.exists() and is_whole(path) else {"score": math.inf, "step": 0}
+        if not (path.exists() and is_whole(path)):
+            return math.inf, 0
+        best = read_checkpoint(path)
         return best["score"], best["step"]
 
     def close_step(self, record: Record) -> None:
@@ -137,6 +140,7 @@ class Checkpointer:
             self.run.writer.wait()
             must_save |= not from_rank_zero(lambda: checkpoint_path(self.run.folder.path, step).exists())
         if must_save:
+            self.run.writer.allow_last_try()
             self.save_step(record, settled=True)
         if is_saved:
             self.in_turn(lambda out_dir: (out_dir / UNSETTLED_FILE).unlink(missing_ok=True))
@@ -147,6 +151,8 @@ class Checkpointer:
             self.in_turn(lambda out_dir: write_json(out_dir / STOP_FILE, note))
 
     def save_step(self, record: Record, settled: bool) -> None:
+        self.before_first_save()
+        self.before_first_save = lambda: None
         self.note_stop(record["step"])
         content = self.content_at(record, fresh=True) | {"settled": settled}
         self.saved_step, self.saved_signature = record["step"], self.state.signature()

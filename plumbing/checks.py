@@ -1,14 +1,19 @@
 """Looks over main()'s variables before the first step, for what an edit has left unsaved, untrained or unshared."""
 
+from collections import deque
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
 from log_utils import Record
 from plumbing.console import warn
+from plumbing.nested import checksum, leaves
 from plumbing.optimizers import parameters_of, schedulers_of
+
+NOT_STATE = ("train_set", "val_set", "info", "log", "owed_record", "state", "net", "ddp")
 
 
 def check_setup(variables: Record) -> None:
@@ -17,13 +22,39 @@ def check_setup(variables: Record) -> None:
         return
     state = variables["checkpointer"].state.parts
     for name, thing in with_members(variables).items():
-        if is_left_out(thing, state) and name.split("[")[0] not in ("train_set", "val_set", "info"):
+        if is_left_out(thing, state) and name.split("[")[0] not in NOT_STATE:
             also = ", and the loop's own schedule overrides it" if isinstance(thing, LRScheduler) else ""
             warn(f"`{name}` is in no checkpoint, so a resume resets it{also}; name it where `state` is made")
+    variables["checkpointer"].before_first_save = watch_for_changes(variables, state)
     if {"model", "optimizers", "parameters", "scaler"} <= variables.keys():
         check_optimizers(variables["model"], variables["optimizers"], variables["parameters"])
         if variables["scaler"].is_enabled():
             check_unscaling(state, variables["model"], variables["optimizers"])
+
+
+def watch_for_changes(variables: Record, state: Record) -> Callable[[], None]:
+    """Returns a check of whether a list, a tensor or a frozen module outside `state` has changed, as a teacher may."""
+    modules = [part for part in state.values() if isinstance(part, nn.Module)]
+    saved = {id(tensor) for module in modules for tensor in module.parameters()}
+
+    def unsaved_in(thing: Any) -> list[Any]:
+        if isinstance(thing, nn.Module):
+            is_wrapper = any(part in modules for part in thing.modules())
+            return [] if is_wrapper else [t for t in (*thing.parameters(), *thing.buffers()) if id(t) not in saved]
+        found = leaves(list(thing) if isinstance(thing, deque) else thing)
+        return [leaf for leaf in found if isinstance(leaf, (Tensor, int, float)) and id(leaf) not in saved]
+
+    kinds = (nn.Module, Tensor, list, dict, deque)
+    things = {name: thing for name, thing in variables.items() if isinstance(thing, kinds) and name not in NOT_STATE}
+    things = {name: thing for name, thing in things.items() if not any(thing is part for part in state.values())}
+    before = {name: checksum(unsaved_in(thing)) for name, thing in things.items()}
+
+    def check() -> None:
+        for name, thing in things.items():
+            if checksum(unsaved_in(thing)) != before[name] and not is_left_out(thing, state):
+                warn(f"`{name}` has changed but is in no checkpoint, so a resume resets it; name it in `state`")
+
+    return check
 
 
 def with_members(variables: Record) -> Record:

@@ -17,14 +17,14 @@ def peak_memory(device: torch.device) -> Record:
 
 
 class Meter:
-    def __init__(self, batches: MicroBatches, step: int) -> None:
+    def __init__(self, batches: MicroBatches) -> None:
         self.batches, self.cfg = batches, batches.run.cfg
         self.total_seconds = self.total_wait = 0.0
         self.has_advised = False
-        self.restart(step)
+        self.restart()
 
-    def restart(self, step: int) -> None:
-        self.began, self.began_at_step = time.perf_counter(), step
+    def restart(self) -> None:
+        self.began, self.examples_before = time.perf_counter(), self.batches.examples
         self.batches.waited = 0.0
 
     def read(self, step: int) -> Record:
@@ -38,7 +38,7 @@ class Meter:
         if epoch is not None:
             record["epoch"] = epoch
         record["perf/seconds"] = seconds
-        record["perf/examples_per_second"] = (step - self.began_at_step) * self.cfg.batch_size / seconds
+        record["perf/examples_per_second"] = (self.batches.examples - self.examples_before) / seconds
         record["perf/data_wait_fraction"] = waited / seconds
         return record | means
 

@@ -1,6 +1,5 @@
 """A job's start and end: its settings, device, processes, folder and starting point, and how it went."""
 
-import io
 import os
 import signal
 import sys
@@ -13,7 +12,7 @@ import torch
 
 import log_utils
 from log_utils import Record
-from plumbing.checkpoint_files import FORMAT, check_loadable, load_starting_point
+from plumbing.checkpoint_files import FORMAT, check_savable, load_starting_point
 from plumbing.console import fail, say
 from plumbing.devices import LOCAL_RANK, amp_dtype, pick_device
 from plumbing.flags import LAUNCH_SETTINGS, SECTION_NAMES, check_config, make_config, read_flags, settle_sections
@@ -132,9 +131,7 @@ def describe(configs: list[Any], train: int | None, val: dict[str, int | None], 
     differing = [key for key, value in from_rank_zero(lambda: shared).items() if repr(shared.get(key)) != repr(value)]
     if differing:
         fail(f"rank {RANK} differs from rank 0 in {', '.join(differing)}; give every node the same flags and data")
-    file = io.BytesIO()
-    torch.save(info, file)
-    check_loadable(io.BytesIO(file.getvalue()))
+    check_savable(info)
 
     sizes = [count(length) + (f" ({split[4:]})" if split != "val" else "") for split, length in val.items()]
     facts = [f", {k} {len(v) if type(v) is list else v}" for k, v in info.items() if type(v) in (int, list)]

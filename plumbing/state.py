@@ -1,16 +1,15 @@
 """The things that a checkpoint holds: gathering their state dicts from the ranks, and loading them again."""
 
-import io
+from types import SimpleNamespace
 from typing import Any
 
-import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
 from log_utils import Record
-from plumbing.checkpoint_files import check_loadable
+from plumbing.checkpoint_files import check_savable
 from plumbing.console import fail, say, warn
-from plumbing.nested import checksum, is_finite, is_float, map_leaves
+from plumbing.nested import checksum, is_finite, is_float, map_leaves, move, tensors_in
 from plumbing.optimizers import (
     follows_the_step,
     parameters_of,
@@ -27,6 +26,19 @@ RESERVED = {"format", "step", "record", "score", "config", "info", "examples", "
 LOOPS_OWN = ("batches", "bad_steps", "scaler")  # alike on all ranks, and right as they are built if a file lacks them
 
 
+class Values(SimpleNamespace):
+    """Numbers, lists and tensors of your own, for `state`: Values(best=math.inf, history=[])."""
+
+    def state_dict(self) -> Record:
+        return dict(vars(self))
+
+    def load_state_dict(self, state: Record) -> None:
+        """A tensor comes back on the device of the value that it replaces, or on the CPU."""
+        for name, value in state.items():
+            tensors = tensors_in(getattr(self, name, None))
+            setattr(self, name, move(value, tensors[0].device) if tensors else value)
+
+
 def is_weights(part: Any) -> bool:
     return isinstance(part, nn.Module) or is_average(part)
 
@@ -37,6 +49,12 @@ def non_finite_names(weights: Record) -> set[str]:
 
 def on_host(value: Any, clone: bool = False) -> Any:
     return map_leaves(lambda leaf: leaf.to("cpu", copy=clone) if isinstance(leaf, Tensor) else leaf, value)
+
+
+def differing(things: Record) -> list[str]:
+    """The names of those that are not the same on all ranks. A collective."""
+    ranks = from_every_rank({name: checksum(thing) for name, thing in things.items()})
+    return [name for name in things if len({checksums[name] for checksums in ranks}) > 1]
 
 
 class State:
@@ -50,9 +68,7 @@ class State:
             name for name in parts if not is_weights(parts[name]) and name not in (*self.built_with, "batches")
         ]
         small = {name: parts[name].state_dict() for name in self.small}
-        file = io.BytesIO()
-        torch.save(small, file)
-        check_loadable(io.BytesIO(file.getvalue()))  # now, and not at the first save
+        check_savable(small)
 
         # What is built infinite, such as a mask, may stay so. Any buffer but a running statistic may become so.
         modules = {name: part for name, part in parts.items() if isinstance(part, nn.Module)}
@@ -74,41 +90,48 @@ class State:
         return checksum([groups, [self.parts[name].state_dict() for name in self.small]])
 
     def gather(self) -> Record:
-        """Every part's state dict, whole on rank 0. Under "ranks" are the other ranks', where they differ."""
-        content, signatures = {}, {}
+        """Every part's state dict, whole on rank 0. Under "ranks" is what the other ranks have differently."""
+        content: Record = {}
+        own: Record = {}  # what each rank may have differently
         for name, part in self.parts.items():
             if hasattr(part, "consolidate_state_dict"):  # torch's ZeroRedundancyOptimizer
                 part.consolidate_state_dict(to=0)
-                content[name] = part.state_dict() if RANK == 0 else {"param_groups": []}
+                content[name] = with_settings(part.state_dict(), self.built_with[name]) if RANK == 0 else {}
             else:
                 content[name] = part.state_dict()
-                if WORLD_SIZE > 1 and not is_average(part):
-                    signatures[name] = checksum(list(part.parameters()) if is_weights(part) else content[name])
-            if name in self.built_with and "param_groups" in content[name]:
-                content[name] = with_settings(content[name], self.built_with[name])
-        all_signatures = from_every_rank(signatures)
-        for name in signatures:
-            if any(other[name] != signatures[name] for other in all_signatures):
-                self.gather_differing(name, content)
+                if name in self.built_with and "param_groups" in content[name]:
+                    content[name] = with_settings(content[name], self.built_with[name])
+                if not is_weights(part):
+                    own[name] = content[name]
+                elif isinstance(part, nn.Module) and name != "model":  # DDP gives all ranks the model's from rank 0
+                    own[name] = {key: content[name][key] for key, _, _ in buffer_places(part) if key in content[name]}
+        if WORLD_SIZE > 1:
+            self.check_replicas()
+            for name in differing(own):
+                content.setdefault("ranks", {})[name] = self.from_other_ranks(name, own[name])
         return content
 
-    def gather_differing(self, name: str, content: Record) -> None:
-        if is_weights(self.parts[name]):
+    def check_replicas(self) -> None:
+        parameters = {name: list(part.parameters()) for name, part in self.parts.items() if isinstance(part, nn.Module)}
+        for name in differing(parameters):
             warn(
                 f"the ranks' copies of {name} have drifted apart, and only rank 0's is saved. Change parameters alike "
                 "on all ranks, and leave requires_grad as DDP found it: docs/recipes.md shows how to unfreeze."
             )
-            return
+
+    def from_other_ranks(self, name: str, mine: Any) -> list[Any]:
         if name in self.built_with:
             warn(f"{name} differs between the ranks. Each one's is saved, so resume on {WORLD_SIZE} processes.")
-        received = [None] * WORLD_SIZE if RANK == 0 else None
-        dist.gather_object(on_host(content[name]) if RANK else None, received, dst=0)
-        if received:
-            content.setdefault("ranks", {})[name] = received[1:]
+        received: list[Any] = [None] * WORLD_SIZE
+        dist.gather_object(on_host(mine) if RANK else None, None if RANK else received, dst=0)
+        return [] if RANK else received[1:]
 
     def own_share(self, name: str, saved: Record) -> Any:
         others = saved.get("ranks", {}).get(name)
         if others and len(others) + 1 == WORLD_SIZE:
+            if RANK and is_weights(self.parts[name]):
+                saved[name].update(others[RANK - 1])  # its own buffers
+                return saved[name]
             return others[RANK - 1] if RANK else saved[name]
         if others and name in self.built_with:
             count = len(others) + 1
@@ -136,10 +159,11 @@ class State:
 
     def load(self, name: str, saved: Record, same_model: bool, same_flags: bool) -> None:
         part = self.parts[name]
+        has_content = name in saved and not (isinstance(saved[name], dict) and not saved[name])  # a scaler that was off
         if self.can_replay(part) and "step" in saved and (name not in saved or not same_flags):
             built = self.built_with[self.name_of(part.optimizer)]
             replay(part, [group["lr"] for group in built], saved.get(name, {}).get("last_epoch", saved["step"]))
-        elif saved.get(name):
+        elif has_content or name in saved.get("ranks", {}):
             self.load_part(name, self.own_share(name, saved), same_model)
         elif is_average(part) and self.name_of(part.model) in saved:
             part.load_state_dict(saved[self.name_of(part.model)])

@@ -106,13 +106,15 @@ def undoing(model: nn.Module) -> Iterator[None]:
     modes = [(module, module.training) for module in model.modules()]
     before = copy.deepcopy(model.state_dict())
     buffers = Buffers(model)
-    with keeping_generators():
-        yield
-    model.train()  # first, since a change of mode may change the weights, as LoRA's merging does
-    for module, training in modes:
-        module.training = training
-    buffers.put_back(unsaved_too=False)
-    model.load_state_dict(before)
+    try:
+        with keeping_generators():
+            yield
+    finally:
+        model.train()  # first, since a change of mode may change the weights, as LoRA's merging does
+        for module, training in modes:
+            module.training = training
+        buffers.put_back(unsaved_too=False)
+        model.load_state_dict(before)
 
 
 @contextmanager

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from plumbing.nested import is_dense, map_leaves, memory_of
-from plumbing.processes import explain
+from plumbing.processes import DISK_ERRORS, explain
 from plumbing.watchdog import stop_with_error
 
 
@@ -65,7 +65,7 @@ class Writer:
             1, "writer"
         )  # Python's exit waits for it, after a crash too
         self.last: list[concurrent.futures.Future[None]] = []
-        self.has_failed = False
+        self.has_failed = self.may_pass = False
 
     def do(self, task: Callable[[], Any]) -> None:
         if self.in_background:
@@ -79,8 +79,15 @@ class Writer:
                 task()
         except (Exception, SystemExit) as error:
             self.has_failed = True
+            causes = [cause for cause in (error, error.__context__) if isinstance(cause, OSError)]
+            self.may_pass = any(cause.errno not in DISK_ERRORS for cause in causes)
             message = explain(error) or f"a checkpoint could not be written:\n{traceback.format_exc()}"
             stop_with_error(message.removeprefix("error: "))
+
+    def allow_last_try(self) -> None:
+        """For the save at the stop, after an error that may have passed, such as a file server's restart."""
+        if self.may_pass:
+            self.has_failed = False
 
     def wait(self, timeout: float | None = None) -> None:
         concurrent.futures.wait(self.last, timeout)

@@ -8,6 +8,7 @@ import torch
 from by_hand import assert_weights, first_model, loss_of
 from harness import TESTS, ZOO, Fork, assert_same_run, recipes
 from plumbing.seeds import UPDATE, keeping_generators, seed_all
+from plumbing.weights import evaluating
 
 RECIPES = recipes()
 CLIP = "            grad_norm = nn.utils.clip_grad_norm_("
@@ -94,17 +95,21 @@ def test_two_optimizers_survive_an_fp16_overflow_in_one(zoo):
     torch.testing.assert_close(zoo.checkpoint(2)["model"], zoo.checkpoint(3)["model"], rtol=0, atol=0)
 
 
-def test_what_an_edit_leaves_out_is_named_at_the_start(zoo):
+def test_what_an_edit_leaves_out_is_named(zoo):
     extras = """
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 2)
     probe = nn.Linear(2, 2)
     teacher = nn.Linear(2, 2).requires_grad_(False)
+    still = nn.Linear(2, 2).requires_grad_(False)
+    history = []
     optimizer.param_groups[0]["params"][-1] = nn.Parameter(torch.ones(()))
     ema = EMA("""
     zoo.edit("train.py", "\n    ema = EMA(", extras)
+    zoo.edit("train.py", "step += 1\n", "step += 1; teacher.bias.data += 1; history.append(step)\n")
     warnings = [line for line in zoo.train("--steps 1").splitlines() if line.startswith("warning:")]
     expected = ["`probe` is in no checkpoint", "`scheduler` is in no checkpoint", "head.bias", "not the model's"]
-    assert len(warnings) == 4 and all(any(words in line for line in warnings) for words in expected)
+    expected += ["`teacher` has changed", "`history` has changed"]
+    assert len(warnings) == 6 and all(any(words in line for line in warnings) for words in expected)
 
 
 @pytest.mark.slow
@@ -112,3 +117,27 @@ def test_a_parameter_unfrozen_behind_ddps_back_is_noticed(zoo):
     zoo.edit("train.py", "    net: Any =", "    model.backbone.requires_grad_(False)\n    net: Any =")
     zoo.edit("train.py", "step += 1\n", "step += 1\n            model.requires_grad_(True)\n")
     assert "warning: the ranks' copies of model have drifted apart" in zoo.train("", 2)
+
+
+def test_a_draw_a_second_batch_and_a_ranks_own_buffer_resume_exactly(zoo):
+    zoo.edit("train.py", "**optimizers,\n", '**optimizers, "norm": nn.BatchNorm1d(4, affine=False).to(device),\n')
+    edits = """            log["draw"] = torch.rand(())
+            for micro in batches.next_step():
+                state["norm"](micro.batch["x"])
+            log["mean"] = state["norm"].running_mean.sum()
+"""
+    zoo.edit("train.py", "            model.zero_grad()\n", f"{edits}            model.zero_grad()\n")
+    assert "warning" not in zoo.train("", 2)
+    assert zoo.records()[-1]["epoch"] == 16 and len({record["draw"] for record in zoo.records()}) == 8
+    whole = zoo.go_back_to(2)
+    zoo.train("", 2)
+    assert_same_run(zoo, whole, 8)
+
+
+def test_an_error_in_an_evaluation_leaves_the_model_as_it_was():
+    model = torch.nn.Linear(1, 1)
+    before = copy.deepcopy(model.state_dict())
+    with pytest.raises(MemoryError), evaluating(model, torch.nn.Linear(1, 1).state_dict()):
+        raise MemoryError
+    assert model.training
+    assert_weights(before, model, 0)

@@ -73,6 +73,11 @@ def clock_and_layers(zoo):
     assert (sum(counted["counts"]), counted["edges"][0]) == (32, weights.min())
 
 
+@check("Keeping values of your own")
+def own_values(zoo):
+    assert zoo.checkpoint(8)["clipping"]["norms"] == [1.0, *(record["grad_norm"] for record in zoo.records())]
+
+
 @check("A profiler trace of a few steps")
 def traces(zoo):
     for rank in (0, 1):

@@ -99,3 +99,11 @@ def test_a_log_that_is_a_folder_is_refused(fork, unbroken):
     (fork.run_dir / "metrics.jsonl").unlink()
     (fork.run_dir / "metrics.jsonl").mkdir()
     assert "run/metrics.jsonl is a folder" in fork.refusal()
+
+
+@pytest.mark.slow
+def test_a_write_error_that_passes_costs_no_step(fork):
+    with_a_slow_disk(fork)
+    fork.edit("model.py", "wait_for_the_test()\n    whole", "raise OSError(errno.EIO, 'planted')\n    whole")
+    assert "planted" in fork.train("--save-every 0 --steps 10000", SLOW_FILE="best.pt", code=1)
+    assert fork.saved_steps() == [fork.records()[-1]["step"]]
