@@ -398,10 +398,11 @@ def test_webdataset_does_not_split_by_rank_a_second_time(splitter, shards, monke
     assert sorted(numbers(train(lambda: dataset, 40).batches)) == list(range(480))
 
 
-def test_parquet_files_are_not_kept_in_memory(shards):
-    dataset = data.KINDS["parquet"](shards)
-    TrainingStream(dataset, loading())
-    assert not dataset._ex_iterable.generate_tables_fn.__self__.config.fragment_scan_options.pre_buffer
+def test_row_groups_can_be_the_shards(tmp_path):
+    data.write_shards(tmp_path, [84])
+    run = train(lambda: data.KINDS["parquet"](tmp_path).reshard(), 12, batch_size=7, micro_batch_size=7)
+    assert run.state["shards"] == 12
+    assert sorted(numbers(run.batches)) == list(range(84))
 
 
 def test_validating_again_and_again_leaves_nothing_open(shards):

@@ -13,7 +13,6 @@ from typing import Any, NoReturn
 import datasets
 import torch
 from filelock import FileLock
-from pyarrow.dataset import ParquetFragmentScanOptions
 from transformers import AutoTokenizer
 
 SUFFIXES = (".jsonl", ".jsonl.gz", ".json.gz", ".parquet")
@@ -133,8 +132,8 @@ def open_stream(path: Path, column: str) -> datasets.IterableDataset:
     """One file at a time, so that an error can name it, and so that files may differ in their other fields."""
     options: dict[str, Any] = {"data_files": glob.escape(str(path)), "split": "train", "streaming": True}
     if path.suffix == ".parquet":
-        lean = ParquetFragmentScanOptions(pre_buffer=False)  # or all that was read of the file would stay in memory
-        return datasets.load_dataset("parquet", columns=[column], fragment_scan_options=lean, **options)
+        # Row group by row group, or Arrow would read ahead until the whole file is in memory.
+        return datasets.load_dataset("parquet", columns=[column], **options).reshard()
     return datasets.load_dataset("json", **options)
 
 
