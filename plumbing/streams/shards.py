@@ -136,6 +136,7 @@ class HuggingFaceShards(Shards):
                 self.has_buffer = True
             if is_unseeded(getattr(step, "generator", None)):
                 self.is_seeded = False
+            stop_hoarding(step)
 
     def keep_whole(self, cause: str) -> None:
         self.count = 1
@@ -164,6 +165,14 @@ class HuggingFaceShards(Shards):
 def steps_of(step: Any) -> list[Any]:
     sources = [step.ex_iterable] if hasattr(step, "ex_iterable") else getattr(step, "ex_iterables", [])
     return [step, *(earlier for source in sources for earlier in steps_of(source))]
+
+
+def stop_hoarding(step: Any) -> None:
+    """By default, Arrow holds the raw bytes of an open Parquet file beside its rows, and many files are open."""
+    builder = getattr(getattr(step, "generate_tables_fn", None), "__self__", None)
+    config: Any = getattr(builder, "config", None)
+    if getattr(config, "fragment_scan_options", NOTHING) is None:
+        config.fragment_scan_options = sys.modules["pyarrow.dataset"].ParquetFragmentScanOptions(pre_buffer=False)
 
 
 def is_unseeded(generator: Any) -> bool:
