@@ -11,6 +11,7 @@ import uuid
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -103,6 +104,15 @@ def join_processes(device: torch.device, timeout: float) -> None:
         timeout=limit,
         device_id=device if on_gpu else None,
     )
+    calm_gloo()
+
+
+def calm_gloo() -> None:
+    """On Linux, keeps gloo's network thread from cutting in on a busy core, where it would spin and slow each vote."""
+    for name in Path("/proc/self/task").glob("*/comm"):
+        with suppress(OSError):
+            if name.read_bytes().startswith(b"gloo_tcp_loop"):
+                os.sched_setscheduler(int(name.parent.name), os.SCHED_BATCH, os.sched_param(0))
 
 
 def meet(limit: timedelta) -> dist.Store:

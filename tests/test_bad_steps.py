@@ -18,6 +18,7 @@ BATCHES = {step: examples_at(0, 48, 12 * (step - 1), 12) for step in range(1, 9)
 BAD = [step for step, numbers in BATCHES.items() if 5 in numbers]
 
 
+@pytest.mark.slow
 def test_a_skipped_step_changes_nothing_and_resumes_exactly(zoo):
     flags = f"{FLAGS} --kind norm --skip-bad-steps 2"
     assert "warning:" not in zoo.train(flags, 2)

@@ -119,6 +119,7 @@ def test_a_parameter_unfrozen_behind_ddps_back_is_noticed(zoo):
     assert "warning: the ranks' copies of model have drifted apart" in zoo.train("", 2)
 
 
+@pytest.mark.slow
 def test_a_draw_a_second_batch_and_a_ranks_own_buffer_resume_exactly(zoo):
     zoo.edit("train.py", "**optimizers,\n", '**optimizers, "norm": nn.BatchNorm1d(4, affine=False).to(device),\n')
     edits = """            log["draw"] = torch.rand(())

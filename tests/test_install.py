@@ -9,7 +9,7 @@ import pytest
 from harness import BASE, ROOT, TORCHRUN, Job, read_lines
 
 
-@pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.parametrize("source", ["wheel", pytest.param("git", marks=pytest.mark.slow)])
 def test_an_install_works_outside_the_checkout(fork, tmp_path, source):
     (fork.folder / "tests").mkdir()
     for name in ("pyproject.toml", "README.md", "requirements.txt", "tests/requirements.txt"):

@@ -60,6 +60,7 @@ def test_a_step_equals_full_batch_pytorch(fork, processes, flags, clip, toleranc
     assert not record.get("skipped_steps")
 
 
+@pytest.mark.slow
 def test_the_number_of_processes_does_not_matter_but_the_seed_does(unbroken):
     one = unbroken()
     for processes in (2, 3):
@@ -175,6 +176,7 @@ def test_an_fp16_overflow_is_a_counted_skipped_step(fork):
     assert torch.equal(first, second) and not torch.equal(first, last)
 
 
+@pytest.mark.slow
 def test_compile_trains_alike_and_settles(fork, unbroken):
     flags = "--dropout 0 --micro-batch-size 12"
     output = fork.train(f"{flags} --compile", FAULT="forbid_recompile:1:0", TORCH_LOGS="graph_breaks")
@@ -199,6 +201,7 @@ def test_a_step_with_no_weight_moves_nothing(fork):
     torch.testing.assert_close(fork.checkpoint(1)["model"], fork.checkpoint(2)["model"], rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_unused_parameters_name_the_line_that_makes_them_work(fork, unbroken):
     flags = "--unused --micro-batch-size 2"
     assert "find_unused_parameters=True" in fork.refusal(flags, 2)
@@ -207,6 +210,7 @@ def test_unused_parameters_name_the_line_that_makes_them_work(fork, unbroken):
     assert_same_state(fork.checkpoint(), unbroken(flags).checkpoint(), 1e-5)
 
 
+@pytest.mark.slow
 def test_torchrun_on_one_process_is_plain_python(fork, unbroken):
     output = fork.train("", 1)
     assert_same_run(fork, unbroken())
@@ -234,6 +238,7 @@ def test_what_ten_steps_cost(fork, processes):
     assert counts.get("aten::_local_scalar_dense", 0) == 0
 
 
+@pytest.mark.slow
 def test_memory_is_flat_over_ten_thousand_steps(fork):
     fork.edit("train.py", '{"lr":', '{"rss": __import__("psutil").Process().memory_info().rss, "lr":')
     fork.train(

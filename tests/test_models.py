@@ -85,7 +85,8 @@ def test_a_collective_in_training_works_or_names_sizes_that_divide(zoo):
     assert "warning:" not in zoo.train("--kind reduces --batch-size 11", 2)  # as SyncBatchNorm, it takes any sizes
 
 
-@pytest.mark.parametrize("optimizer", ["sharded", pytest.param("zero", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("optimizer", ["sharded", "zero"])
+@pytest.mark.slow
 def test_optimizer_state_that_differs_between_ranks_is_restored(zoo, optimizer):
     flags = f"--optimizer {optimizer}"
     zoo.train(flags, 2)

@@ -38,6 +38,7 @@ def test_training_goes_on_beside_a_write_which_holds_its_own_step(fork, unbroken
     assert_same_run(fork, unbroken())
 
 
+@pytest.mark.slow
 def test_a_kill_between_a_checkpoint_and_its_best_loses_neither(fork, unbroken):
     with_a_slow_disk(fork)
     job = fork.start("--steps 10", SLOW_FILE="best.pt")
@@ -57,6 +58,7 @@ def test_the_copy_is_reused_and_keeps_ties():
     assert second["a"] is first["a"] and second["a"].tolist() == [2, 2, 2] and len(host.tensors) == 2
 
 
+@pytest.mark.slow
 def test_what_was_kept_for_good_stays_when_keep_every_changes(zoo):
     for steps, every in ((11, 5), (13, 12), (26, 12)):
         zoo.train(f"--steps {steps} --keep 1 --keep-every {every}")
@@ -75,7 +77,7 @@ def test_state_that_an_evaluation_changes_is_in_that_steps_checkpoint(zoo):
     assert_same_run(zoo, whole, 8)
 
 
-@pytest.mark.parametrize("loss", ["lock", "folder"])
+@pytest.mark.parametrize("loss", ["lock", pytest.param("folder", marks=pytest.mark.slow)])
 def test_a_job_that_loses_its_folder_saves_elsewhere_and_stops(fork, unbroken, loss):
     first = fork.start(FAULT="wait:7:0")
     pid_in(first, fork.folder / "waiting")

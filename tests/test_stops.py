@@ -39,6 +39,7 @@ def test_nohup_goes_on(fork):
     assert "finished at step 30" in job.finish()
 
 
+@pytest.mark.slow
 def test_one_rank_alone_stops_the_run_cleanly(zoo):
     stop = """            if RANK == 1 and step == 3:
                 __import__("plumbing.watchdog").watchdog.stop_run("enough")

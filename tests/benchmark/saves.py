@@ -16,8 +16,10 @@ import torch
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from harness import TESTS, Fork
 
-WIDTH, SAVE_EVERY, SAVES = 1024, 15, 4
+WIDTH, SAVE_EVERY, SAVES = 1024, 12, 4
 DEEP_MODEL = f"""
+torch.set_flush_denormal(True)  # so deep a stack has tiny gradients, which would slow a CPU many times
+
 def build_model(config, info):
     model = Regressor(config)
     model.backbone.extend(nn.Linear({WIDTH}, {WIDTH}) for _ in range(int(os.environ["LAYERS"])))

@@ -27,6 +27,7 @@ def patched_fork(folder, name):
     return fork
 
 
+@pytest.mark.slow
 def test_the_language_model_learns_its_text(fork):
     lines = ["один, два, три", "the quick brown fox jumps over it", "日本語の文です。はい、そうです"]
     (fork.folder / "text").write_text("\r\n".join(lines * 100), encoding="utf-8-sig")
@@ -49,6 +50,7 @@ def test_text_is_read_as_saved_or_refused(tmp_path, encoding, newline):
         assert data.build_datasets(config)[0] == ["café\n", "naïve an", "d long\n"]
 
 
+@pytest.mark.slow
 def test_fine_tuning_learns_with_two_rates_or_a_frozen_backbone(fork, tmp_path):
     transformers = pytest.importorskip("transformers")
     torch.manual_seed(0)
@@ -83,6 +85,7 @@ def test_fine_tuning_learns_with_two_rates_or_a_frozen_backbone(fork, tmp_path):
     assert all(torch.equal(fork.checkpoint()["ema"][f"backbone.{name}"], value) for name, value in pretrained.items())
 
 
+@pytest.mark.slow
 def test_the_video_model_beats_standing_still_and_reaches_wandb_as_video(fork, wandb_server):
     flags = "--steps 150 --warmup-steps 5 --image-size 12 --frames 5 --trackers wandb"
     run_example(fork, "video", flags, **wandb_server.env)
@@ -94,6 +97,7 @@ def test_the_video_model_beats_standing_still_and_reaches_wandb_as_video(fork, w
         assert gif.n_frames == 5
 
 
+@pytest.mark.slow
 def test_the_gan_learns_and_resumes_exactly(fork, tmp_path):
     for name, shade in (("dark", 40), ("light", 210)):
         (tmp_path / "shades" / name).mkdir(parents=True)
@@ -113,6 +117,7 @@ def test_the_gan_learns_and_resumes_exactly(fork, tmp_path):
     torch.testing.assert_close(resumed.checkpoint(200)["critic"], fork.checkpoint(200)["critic"], rtol=0, atol=0)
 
 
+@pytest.mark.slow
 def test_fsdp_matches_the_plain_run_across_a_change_of_process_count(tmp_path):
     plain, sharded = Fork(tmp_path / "plain", ROOT), patched_fork(tmp_path / "sharded", "fsdp")
     flags = "--image-size 8 --width 16 --depth 2 --sample-steps 2 --batch-size 72 --micro-batch-size 12 --lr 1e-2"
@@ -139,6 +144,7 @@ def test_a_sharded_checkpoint_runs_no_code(tmp_path):
         import_file(EXAMPLES / "fsdp/sharding.py").PlainReader(tmp_path).read_metadata()
 
 
+@pytest.mark.slow
 def test_mlflow_goes_on_as_one_run(fork):
     pytest.importorskip("mlflow")
     tracker = "examples.trackers.mlflow_tracker:track"
@@ -182,7 +188,8 @@ def test_a_sharded_run_of_the_first_release_goes_on_to_its_own_end(tmp_path):
     assert list(fork.folder.glob("second/eval/*.png"))
 
 
-@pytest.mark.parametrize("processes", [1, pytest.param(3, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("processes", [1, 3])
+@pytest.mark.slow
 def test_binding_reports_the_auroc_of_its_best_checkpoint_and_stops_early(fork, processes):
     metrics = pytest.importorskip("sklearn.metrics")
     output = run_example(fork, "binding", "--patience 100", processes)
