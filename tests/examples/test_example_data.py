@@ -104,6 +104,7 @@ def test_a_score_depends_on_neither_padding_nor_strand(binding, binding_model):
     torch.testing.assert_close(padded[:2], alone.expand(2))
 
 
+@pytest.mark.slow
 def test_the_planted_motif_is_learnt(binding, binding_model):
     train, val, info = binding.build_datasets(binding.DataConfig())
     collate = binding.build_collate(binding.DataConfig(), info)
