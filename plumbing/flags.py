@@ -98,6 +98,8 @@ def settle_sections(sections: Record, flags: Record, saved: Record) -> list[Any]
         config = make_config(cls, merge_settings(cls, then, flags))
         now = plain_settings(config)
         for name, default in defaults_of(cls).items():
+            if section == "train" and name == "micro_batch_size" and default is None:
+                default = math.ceil(config.batch_size / WORLD_SIZE)  # what None stands for
             if name in then and repr(now[name]) != repr(then[name]) and now[name] != then[name]:
                 say(f"{flag_name(name)} changes from {then[name]} to {now[name]}")
             elif name in then and name not in flags and not is_same(getattr(config, name), default):

@@ -18,7 +18,7 @@ from plumbing.devices import LOCAL_RANK, amp_dtype, pick_device
 from plumbing.flags import LAUNCH_SETTINGS, SECTION_NAMES, check_config, make_config, read_flags, settle_sections
 from plumbing.processes import join_processes
 from plumbing.ranks import RANK, from_rank_zero
-from plumbing.run_folder import STOP_FILE, RunFolder, choose_out_dir
+from plumbing.run_folder import STOP_FILE, RunFolder, choose_out_dir, resume_command
 from plumbing.values import plain
 from plumbing.watchdog import Watchdog
 from plumbing.writer import Writer
@@ -107,6 +107,8 @@ class Run:
             outcome = "the run is finished"
             advice = f"To extend it, pass --steps with more than {step}"
         say_where(outcome, out_dir, step)
+        if watchdog.stop > 0 and not watchdog.failure:
+            say(f"to resume: {resume_command(out_dir)}")
         if advice and step == self.first_step:
             say(f"no step was taken, and no flag has had an effect. {advice}; to start another, give a new --out-dir.")
 

@@ -122,6 +122,7 @@ def test_replays_train_as_eager_passes_do(device, dtype, capsys):
     assert not capsys.readouterr().out
 
 
+@pytest.mark.skipif(not (ROOT / "tests/images").exists(), reason="the shipped model has been replaced")
 def test_the_shipped_model_is_replayed(device, capsys):
     shipped = import_file(ROOT / "model.py")
     info = {"image_size": 8, "channels": 3, "classes": "ab"}

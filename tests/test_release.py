@@ -48,9 +48,9 @@ def test_the_released_main_resumes_a_released_run(fork):
 
 
 def test_a_fork_may_delete_what_it_does_not_use(zoo):
-    shutil.rmtree(zoo.folder / "plumbing/streams")
+    shutil.rmtree(zoo.folder / "plumbing/streams", ignore_errors=True)
     for name in ("compat", "graphs", "graph_checks"):
-        (zoo.folder / f"plumbing/{name}.py").unlink()
+        (zoo.folder / f"plumbing/{name}.py").unlink(missing_ok=True)
     lines = (zoo.folder / "train.py").read_text().splitlines(True)
     (zoo.folder / "train.py").write_text("".join(line for line in lines if "graphed" not in line))
     assert "finished at step 8" in zoo.train()

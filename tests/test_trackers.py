@@ -311,6 +311,7 @@ def test_a_deleted_run_that_the_user_names_is_refused(fork, wandb_server):
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(not (ROOT / "examples/trackers").exists(), reason="needs the examples")
 def test_the_example_trackers_pass_over_a_histogram_and_mlflow_learns_the_outcome(fork):
     pytest.importorskip("mlflow")
     pytest.importorskip("matplotlib")
