@@ -46,7 +46,9 @@ def watch_for_changes(variables: Record, state: Record) -> Callable[[], None]:
 
     kinds = (nn.Module, Tensor, list, dict, deque)
     things = {name: thing for name, thing in variables.items() if isinstance(thing, kinds) and name not in NOT_STATE}
-    things = {name: thing for name, thing in things.items() if not any(thing is part for part in state.values())}
+    groups = [group for part in state.values() for group in getattr(part, "param_groups", [])]
+    in_state = set(map(id, [*state.values(), *groups]))
+    things = {name: thing for name, thing in things.items() if id(thing) not in in_state}
     before = {name: checksum(unsaved_in(thing)) for name, thing in things.items()}
 
     def check() -> None:

@@ -19,7 +19,7 @@ def test_a_hundred_kills_at_random_moments(fork, unbroken):
             time.sleep(rng.uniform(0, 12))
         else:
             job.wait_until(lambda job=job: "\nstep " in job.output)
-            time.sleep(rng.uniform(0, 0.25))
+            time.sleep(rng.uniform(0, 0.5))
         assert job.process.poll() is None, job.output
         job.kill()
     assert 100 < fork.saved_steps()[-1] < 1500
