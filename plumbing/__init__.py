@@ -11,11 +11,14 @@ def released_names(train: dict[str, Any]) -> Callable[[str], Any]:
 
     def find(name: str) -> Any:
         wanted = name == "__all__" or not name.startswith("_")
-        if wanted and importlib.util.find_spec("plumbing.compat"):
-            names = importlib.import_module("plumbing.compat").names_for(train)
+        if wanted and importlib.util.find_spec("plumbing.compat.first_release"):
+            names = importlib.import_module("plumbing.compat.first_release").names_for(train)
             if name in names:
                 train[name] = names[name]
                 return names[name]
         raise AttributeError(f"module 'train' has no attribute {name!r}")
 
     return find
+
+
+importlib.import_module("plumbing.compat")

@@ -12,16 +12,16 @@ import torch
 
 import log_utils
 from log_utils import Record
-from plumbing.checkpoint_files import FORMAT, check_savable, load_starting_point
-from plumbing.console import fail, say
-from plumbing.devices import LOCAL_RANK, amp_dtype, pick_device
-from plumbing.flags import LAUNCH_SETTINGS, SECTION_NAMES, check_config, make_config, read_flags, settle_sections
-from plumbing.processes import join_processes
-from plumbing.ranks import RANK, from_rank_zero
-from plumbing.run_folder import STOP_FILE, RunFolder, choose_out_dir, resume_command
-from plumbing.values import plain
-from plumbing.watchdog import Watchdog
-from plumbing.writer import Writer
+from plumbing.job.console import fail, say
+from plumbing.job.devices import LOCAL_RANK, amp_dtype, pick_device
+from plumbing.job.flag_types import plain
+from plumbing.job.flags import LAUNCH_SETTINGS, SECTION_NAMES, check_config, make_config, read_flags, settle_sections
+from plumbing.job.folder import STOP_FILE, RunFolder, choose_out_dir, resume_command
+from plumbing.job.processes import join_processes
+from plumbing.job.ranks import RANK, from_rank_zero
+from plumbing.job.watchdog import Watchdog
+from plumbing.saving.files import FORMAT, check_savable, load_starting_point
+from plumbing.saving.writer import Writer
 
 LAST_WRITE_SECONDS = 300  # that a hung job gives a checkpoint that is under way
 

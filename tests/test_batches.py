@@ -11,10 +11,10 @@ import torch
 from by_hand import loss_of, model_with, zoo_data
 from harness import pid_in, read_lines, wait_until_gone
 from plumbing import own_generators
-from plumbing.indexed import fetch
-from plumbing.loading import Loading
-from plumbing.nested import move
-from plumbing.order import examples_at
+from plumbing.data.indexed import fetch
+from plumbing.data.order import examples_at
+from plumbing.data.sources import Loading
+from plumbing.job.nested import move
 
 
 def test_another_batch_size_goes_on_from_the_same_example(zoo):

@@ -7,8 +7,8 @@ import torch
 
 from by_hand import assert_weights, first_model, loss_of
 from harness import TESTS, ZOO, Fork, assert_same_run, recipes
-from plumbing.seeds import UPDATE, keeping_generators, seed_all
-from plumbing.weights import evaluating
+from plumbing.job.seeds import UPDATE, keeping_generators, seed_all
+from plumbing.step.weights import evaluating
 
 RECIPES = recipes()
 CLIP = "            grad_norm = nn.utils.clip_grad_norm_("

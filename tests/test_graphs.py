@@ -16,8 +16,9 @@ from torch.utils.checkpoint import checkpoint
 
 from harness import ROOT, assert_same_run, import_file, snippets
 from log_utils import Collect, Max, Mean, Statistic, Sum
-from plumbing import graph_checks, graphs
-from plumbing.seeds import seed_all
+from plumbing.job.seeds import seed_all
+from plumbing.step.graphs import checks as graph_checks
+from plumbing.step.graphs import replay as graphs
 
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 OFF = "warning: --cuda-graphs is off from here on: "

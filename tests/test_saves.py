@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from harness import assert_same_run, assert_same_state, copy_run, pid_in
-from plumbing.writer import HostCopy
+from plumbing.saving.writer import HostCopy
 
 SLOW_DISK = """
 def slow_save(content, file):

@@ -42,7 +42,7 @@ def test_nohup_goes_on(fork):
 @pytest.mark.slow
 def test_one_rank_alone_stops_the_run_cleanly(zoo):
     stop = """            if RANK == 1 and step == 3:
-                __import__("plumbing.watchdog").watchdog.stop_run("enough")
+                __import__("plumbing.job.watchdog").watchdog.stop_run("enough")
 """
     zoo.edit("train.py", "            bar.update()\n", f"            bar.update()\n{stop}")
     assert "the run has stopped itself (enough) at step 3" in zoo.train("--log-every 0", 2)

@@ -14,10 +14,10 @@ import pytest
 import torch
 
 from harness import TESTS, Fork, assert_same_run, assert_same_state, import_file
-from plumbing import console
-from plumbing.loading import CATCHING_UP, Loaded, Loading
-from plumbing.streams import TrainingStream, ValidationStream, probe, training, validation
-from plumbing.streams.lanes import count_lanes
+from plumbing.data.sources import CATCHING_UP, Loaded, Loading
+from plumbing.data.streams import TrainingStream, ValidationStream, probe, training, validation
+from plumbing.data.streams.lanes import count_lanes
+from plumbing.job.scope import Scope
 
 data = import_file(TESTS / "streams/data.py")
 KINDS = [kind for kind in data.KINDS if kind not in ("endless", "list")]
@@ -28,7 +28,7 @@ WITH_EXACT_STATE = ["stateful", "jsonl", "parquet", "map", "batched_map", "filte
 def afresh(monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
-    console.say_once.cache_clear()
+    Scope.current.said.clear()
 
 
 @pytest.fixture(scope="module")

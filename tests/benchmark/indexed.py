@@ -17,8 +17,8 @@ import numpy as np
 from torch.utils.data import DataLoader, default_collate
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
-from plumbing.indexed import IndexedTraining
-from plumbing.loading import Loading
+from plumbing.data.indexed import IndexedTraining
+from plumbing.data.sources import Loading
 
 ROWS, BATCH, TURNS, BATCHES_IN_A_TURN = 200_000, 64, 60, 40
 

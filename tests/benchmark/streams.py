@@ -24,8 +24,8 @@ import webdataset
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
 
-from plumbing.loading import Loaded, Loading
-from plumbing.streams import TrainingStream
+from plumbing.data.sources import Loaded, Loading
+from plumbing.data.streams import TrainingStream
 
 KINDS = ("jsonl", "parquet", "tar")
 BATCH, SHARDS, DOCUMENTS, LETTERS = 32, 16, 2048, 1024

@@ -1,0 +1,1 @@
+"""Examples on their way to the loop: their order, their readers and the batches."""

@@ -1,0 +1,1 @@
+"""One job of a run: its flags, device, processes, signals, seeds, folder and console."""

@@ -1,0 +1,136 @@
+"""Every way that a run ends early: a signal, a call of stop_run, a failure or a hang."""
+
+import atexit
+import faulthandler
+import math
+import os
+import select
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import torch.distributed as dist
+from torch import Tensor
+
+from plumbing.job.processes import refusals
+from plumbing.job.ranks import RANK, from_every_rank, max_over_ranks
+from plumbing.job.workers import STOP_SIGNALS, kill_loader_workers, loader_workers, show_worker_stacks
+
+UNDER_TORCHRUN, PARENT = dist.is_torchelastic_launched(), os.getppid()
+NO_SIGNAL = -1  # Watchdog.stop, when something else has stopped the run
+GRACE_SECONDS = 3  # past --timeout, for a rank to give up on its loader and tell the others
+
+reasons: list[str] = []  # this rank's, for stopping and for failing
+failures: list[str] = []
+
+
+def stop_run(reason: str = "stop_run was called") -> None:
+    """Ends the run for good, after this step: it saves, records and exits 0. Any rank may call it alone."""
+    reasons.append(str(reason))
+
+
+def stop_with_error(cause: str) -> None:
+    """Like stop_run, for a fault that leaves the state whole. The job exits 1, and a rerun goes on."""
+    failures.append(cause)
+
+
+class Watchdog:
+    """Turns one rank's wish to stop into a decision of all, and a hang into an error."""
+
+    def __init__(self, timeout: float) -> None:
+        self.timeout = timeout
+        self.received = 0  # the signal that this rank has had
+        self.stop = 0  # what all ranks have agreed on: a signal's number, or NO_SIGNAL
+        self.reason = self.failure = ""
+        self.idle_seconds = 0.0
+        self.interruptible = False
+        self.before_exit: Callable[[], Any] = lambda: None  # at a hang
+        for number in STOP_SIGNALS:
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as nohup leaves it
+                signal.signal(number, self.on_signal)
+        atexit.register(kill_loader_workers)
+        threading.Thread(target=self.watch, args=(timeout,), daemon=True).start()
+
+    @property
+    def is_overdue(self) -> bool:
+        return self.idle_seconds > self.timeout
+
+    def on_signal(self, number: int, frame: object) -> None:
+        self.received = self.received or number
+        leave_closed_terminal()
+        if not UNDER_TORCHRUN:  # which repeats a signal that the ranks may have had already
+            signal.signal(signal.SIGINT, signal.SIG_DFL)
+        if self.interruptible:
+            self.interruptible = False
+            raise KeyboardInterrupt
+
+    def unless_stopped(self, fn: Callable[[], Any]) -> Any:
+        """Calls `fn`, but gives it up at a signal: the time before the kill is for saving."""
+        result = None
+        with suppress(KeyboardInterrupt):
+            self.interruptible = True
+            result = None if self.received else fn()
+            self.interruptible = False
+        return result
+
+    def watch(self, timeout: float) -> None:
+        while self.idle_seconds <= timeout + (GRACE_SECONDS if self.may_wait_for_a_loader() else 0):
+            time.sleep(0.5)
+            self.idle_seconds += 0.5  # not the clock's time: a suspended job has not hung
+            if UNDER_TORCHRUN and os.getppid() != PARENT:  # orphans would keep the folder locked
+                os.kill(os.getpid(), signal.SIGTERM)
+        with suppress(OSError):
+            cause = f"rank {RANK} made no progress within --timeout {timeout:g}"
+            print(f"error: {cause}; it is here:", file=sys.stderr)
+            faulthandler.dump_traceback()
+        show_worker_stacks()
+        self.before_exit()
+        kill_loader_workers()
+        os._exit(1)
+
+    def may_wait_for_a_loader(self) -> bool:
+        return self.is_overdue and bool(loader_workers())
+
+    def vote(self, alarm: Tensor | None = None) -> int:
+        """Is the run to stop? A collective, and the sign of progress. `alarm` is ignored."""
+        self.idle_seconds = 0.0
+        refusals.over.set()
+        number, requests = max_over_ranks(self.received, len(reasons) + len(failures))
+        if requests:
+            self.reason = next(filter(None, from_every_rank(reasons[:1])), [""])[0]
+            self.failure = next(filter(None, from_every_rank(failures[:1])), [""])[0]
+        self.stop = number or (NO_SIGNAL if requests else 0)
+        return self.stop
+
+    def must_hurry(self) -> bool:
+        """Votes. After a signal or a failure there is time to save, but not to evaluate."""
+        return self.vote() > 0 or bool(self.failure)
+
+    def give_up_on_loader(self) -> None:
+        show_worker_stacks()
+        kill_loader_workers()
+        stop_with_error(
+            f"a loader worker of rank {RANK} made no progress within --timeout {self.timeout:g}, at the place shown "
+            "above; mend the data, or raise --timeout"
+        )
+
+    def finish(self) -> int:
+        """Stops watching, and returns the exit code."""
+        self.idle_seconds = -math.inf
+        if self.failure:
+            return 1
+        return 128 + self.stop if self.stop > 0 else 0
+
+
+def leave_closed_terminal() -> None:
+    """A print to a terminal or a pipe that has gone would raise an error before the run has saved."""
+    outputs = select.poll()
+    for descriptor in (1, 2):
+        outputs.register(descriptor, 0)
+    for descriptor, event in outputs.poll(0):
+        if event & (select.POLLHUP | select.POLLERR):
+            os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)

@@ -1,0 +1,1 @@
+"""Checkpoints: the state in them, their files, and the thread that writes them."""

@@ -1,0 +1,62 @@
+"""Reads what a model returns: its loss, its weight, and whatever else can be logged."""
+
+import numbers
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from log_utils import Record, Statistic
+from plumbing.job.console import fail, say
+
+passed_over: set[str] = set()  # for good, or logits would be logged whenever a micro-batch has one example
+
+
+def read_output(output: Any, default_weight: int) -> tuple[Tensor, Any, Record]:
+    """The third result has the loss, and every other entry that is one number or a statistic."""
+    if not isinstance(output, Mapping) or not isinstance(output.get("loss"), Tensor):
+        fail('the model must return a dict with the key "loss", a tensor; change its forward()')
+    loss = output["loss"]
+    if loss.numel() != 1:
+        fail(f'the model\'s "loss" has the shape {tuple(loss.shape)}, but must be one number; return loss.mean()')
+    weight = output.get("weight", default_weight)
+    if not is_one_number(weight):
+        fail('the model\'s "weight" must be one number, the count of things that "loss" is the mean of')
+    if isinstance(weight, Tensor):
+        weight = as_scalar(weight.detach())
+    elif not isinstance(weight, int):
+        weight = np.asarray(weight).item()
+
+    entries = {name: value for name, value in output.items() if name != "weight" and name not in passed_over}
+    loggable = {name: as_scalar(value) for name, value in entries.items() if is_loggable(value)}
+    if len(loggable) < len(entries):
+        pass_over({name: value for name, value in entries.items() if name not in loggable})
+    return loss, weight, loggable
+
+
+def is_one_number(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return value.numel() == 1
+    if isinstance(value, (np.ndarray, np.generic)):
+        return value.size == 1 and value.dtype.kind in "biuf"
+    return isinstance(value, numbers.Real)
+
+
+def is_loggable(value: Any) -> bool:
+    return isinstance(value, Statistic) or is_one_number(value)
+
+
+def as_scalar(value: Any) -> Any:
+    return value.reshape(()) if getattr(value, "ndim", 0) else value
+
+
+named: set[str] = set()
+
+
+def pass_over(entries: Record) -> None:
+    passed_over.update(name for name, value in entries.items() if value is not None)  # None may be a number next time
+    new = [name for name in entries if name not in named]
+    named.update(new)
+    if new:
+        say(f"not logged, as they are neither one number nor a statistic: the model's {', '.join(map(str, new))}")
