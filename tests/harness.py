@@ -1,5 +1,7 @@
 """Runs the real commands, in a scratch copy of the template that has the tests' own model and data."""
 
+import compileall
+import functools
 import importlib.util
 import json
 import os
@@ -17,6 +19,8 @@ from pathlib import Path
 
 import psutil
 import torch
+
+import warm
 
 TESTS = Path(__file__).parent
 ROOT = TESTS.parent
@@ -36,6 +40,7 @@ ON_GPUS = {
     "NVIDIA_TF32_OVERRIDE": "0",  # the expected values are float32's
 }
 DEVICE = os.environ.get("TEST_DEVICE", "cpu")
+ALL_LITERAL = DEVICE != "cpu" or os.environ.get("TEST_LITERAL") == "1"
 BARE = f"--out-dir run --device {DEVICE}"
 BASE = f"{BARE} --steps 30 --batch-size 24 --micro-batch-size 5 --lr 0.1 --warmup-steps 3 --log-every 2"
 BASE += " --eval-every 10 --save-every 5 --amp off"
@@ -45,20 +50,38 @@ ZOO = f"{BARE} --steps 8 --batch-size 12 --micro-batch-size 3 --lr 0.05 --warmup
 ZOO += " --max-grad-norm 0 --weight-decay 0 --log-every 1 --eval-every 4 --save-every 2 --keep 100 --amp off"
 
 
+def environment():
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith(("WANDB_", "MLFLOW_"))}
+    return inherited | QUIET | ON_GPUS | {"no_proxy": "127.0.0.1,localhost", "PYTHONPATH": str(TESTS / "startup")}
+
+
+@functools.cache
+def warm_server():
+    return warm.Server(environment())
+
+
+@functools.cache
+def packages():
+    """The project's packages, compiled once here so that their copies need not be."""
+    folders = [ROOT / name for name in ("plumbing", "log_relay") if (ROOT / name).is_dir()]
+    for folder in folders:
+        compileall.compile_dir(folder, quiet=2)
+    return folders
+
+
 class Job:
-    def __init__(self, command, folder, env):
-        inherited = {k: v for k, v in os.environ.items() if not k.startswith(("WANDB_", "MLFLOW_", "PYTHONPATH"))}
-        private = {"HOME": str(folder), "XDG_CACHE_HOME": str(folder / "cache"), "no_proxy": "127.0.0.1,localhost"}
-        self.log = tempfile.TemporaryFile()  # noqa: SIM115
-        self.process = subprocess.Popen(
-            list(map(str, command)),
-            cwd=folder,
-            env=inherited | QUIET | ON_GPUS | private | {"PYTHONPATH": str(TESTS / "startup")} | env,
-            stdin=subprocess.DEVNULL,
-            stdout=self.log,
-            stderr=self.log,
-            start_new_session=True,
-        )
+    """A command that runs. Python's are forked from a warm server, unless `literal` or TEST_LITERAL=1 says not to."""
+
+    def __init__(self, command, folder, env, literal=False):
+        command = list(map(str, command))
+        forked = not (literal or ALL_LITERAL) and warm.can_fork(command, env)
+        env = environment() | {"HOME": str(folder), "XDG_CACHE_HOME": str(folder / "cache")} | env
+        self.log = tempfile.NamedTemporaryFile()  # noqa: SIM115
+        if forked:
+            self.process = warm_server().start(command, str(folder), env, self.log.name)
+        else:
+            streams = {"stdin": subprocess.DEVNULL, "stdout": self.log, "stderr": self.log}
+            self.process = subprocess.Popen(command, cwd=folder, env=env, start_new_session=True, **streams)
 
     @property
     def output(self):
@@ -116,10 +139,11 @@ class Fork:
         folder.mkdir(exist_ok=True)
         for path in (ROOT / "train.py", ROOT / "log_utils.py", task / "model.py", task / "data.py"):
             shutil.copy(path, folder)
-        shutil.copytree(ROOT / "plumbing", folder / "plumbing", dirs_exist_ok=True)
+        for package in packages():
+            shutil.copytree(package, folder / package.name, dirs_exist_ok=True)
 
-    def spawn(self, *command, **env):
-        self.jobs.append(Job(command, self.folder, env))
+    def spawn(self, *command, literal=False, **env):
+        self.jobs.append(Job(command, self.folder, env, literal))
         return self.jobs[-1]
 
     def start(self, flags="", processes=0, base=None, torchrun="--standalone", **env):
@@ -137,7 +161,7 @@ class Fork:
         return output
 
     def relay(self, to, *options, **env):
-        return self.spawn(sys.executable, "log_utils.py", "relay", "run", "--to", to, *options, **env)
+        return self.spawn(sys.executable, "log_utils.py", "relay", "run", "--to", to, *options, literal=True, **env)
 
     def python(self, source, **env):
         return self.spawn(sys.executable, "-c", source, **env).finish()
