@@ -127,10 +127,9 @@ def test_rewinding_a_log_cut_anywhere_loses_no_byte(tmp_path_factory, length, st
     assert "".join(path.read_text() for path in sorted(folder.iterdir(), reverse=True)).strip() == text.strip()
 
 
-@pytest.mark.parametrize("parts", [1, 2])
-def test_the_file_works_alone_with_no_packages(tmp_path, parts):
+def test_the_file_works_alone_with_no_packages(tmp_path):
     text = (ROOT / "log_utils.py").read_text()
-    (tmp_path / "log_utils.py").write_text(text if parts == 2 else text[: text.index("\n# Part 2:")])
+    (tmp_path / "log_utils.py").write_text(text)
     source = """
 import importlib.util
 from log_utils import *

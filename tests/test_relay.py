@@ -190,7 +190,7 @@ def test_memory_does_not_grow_with_the_log(fork, got):
 @pytest.mark.slow
 @pytest.mark.parametrize("trouble", ["1 / 0", "os.kill(os.getpid(), signal.SIGKILL)", "while True: pass"])
 def test_a_tracker_never_costs_a_run(fork, got, unbroken, trouble):
-    fork.edit("log_utils.py", "EXIT_WAIT_SECONDS = 20", "EXIT_WAIT_SECONDS = 4")
+    fork.edit("log_relay/relay.py", "EXIT_WAIT_SECONDS = 20", "EXIT_WAIT_SECONDS = 4")
     output = fork.train("--trackers mine:direct", TROUBLE=trouble)
     assert_same_run(fork, unbroken())
     (warning,) = [line for line in output.splitlines() if line.startswith("warning")]
@@ -248,7 +248,7 @@ def test_a_relay_under_nohup_goes_on(fork, got):
 @pytest.mark.parametrize("tracker", ["mine:slow", "mine:narrow"])
 def test_short_jobs_work_off_a_backlog(fork, got, tracker):
     count = 300
-    fork.edit("log_utils.py", "EXIT_WAIT_SECONDS = 20", "EXIT_WAIT_SECONDS = 3")
+    fork.edit("log_relay/relay.py", "EXIT_WAIT_SECONDS = 20", "EXIT_WAIT_SECONDS = 3")
     append_records(fork.run_dir, range(count))
     assert "deliver the rest" in start_job(fork, tracker).finish()
     assert 0 < len(got()) < count

@@ -122,7 +122,7 @@ def test_a_sweep_decides_the_id_and_the_project(fork, wandb_server):
 @pytest.mark.slow
 @pytest.mark.parametrize("trouble", ["no key", "down", "goes down"])
 def test_wandb_in_trouble_costs_nothing(fork, wandb_server, unbroken, trouble):
-    fork.edit("log_utils.py", "EXIT_WAIT_SECONDS = 20", f"EXIT_WAIT_SECONDS = {20 if trouble == 'no key' else 3}")
+    fork.edit("log_relay/relay.py", "EXIT_WAIT_SECONDS = 20", f"EXIT_WAIT_SECONDS = {20 if trouble == 'no key' else 3}")
     wandb_server.down = trouble == "down"
     env = wandb_server.env | EAGER
     if trouble == "no key":
@@ -142,7 +142,7 @@ def test_wandb_in_trouble_costs_nothing(fork, wandb_server, unbroken, trouble):
 
 
 def test_an_upload_that_times_out_is_not_taken_for_delivered(fork, wandb_server):
-    fork.edit("log_utils.py", "WANDB_UPLOAD_SECONDS = 60", "WANDB_UPLOAD_SECONDS = 2")
+    fork.edit("log_relay/to_wandb.py", "WANDB_UPLOAD_SECONDS = 60", "WANDB_UPLOAD_SECONDS = 2")
     append_records(fork.run_dir, [1])
     relay = fork.relay("wandb", "--follow", **wandb_server.env, **EAGER)
     relay.wait_until(wandb_server.steps)
@@ -252,7 +252,7 @@ def test_wandb_learns_of_a_preemption_that_signals_every_process(fork, wandb_ser
 def test_a_relay_that_is_cut_off_keeps_what_wandb_has(fork, wandb_server):
     steps = list(range(1000))
     append_records(fork.run_dir, steps)
-    fork.edit("log_utils.py", "EXIT_WAIT_SECONDS = 20", "EXIT_WAIT_SECONDS = 2")
+    fork.edit("log_relay/relay.py", "EXIT_WAIT_SECONDS = 20", "EXIT_WAIT_SECONDS = 2")
     wandb_server.row_limit = 200
     job = start_job(fork, "wandb", "wait()", **wandb_server.env, **EAGER)
     job.wait_until(lambda: wandb_server.down)
@@ -261,7 +261,7 @@ def test_a_relay_that_is_cut_off_keeps_what_wandb_has(fork, wandb_server):
     counted = len((fork.run_dir / "relay/wandb.sent").read_bytes()) // 4
     assert 0 < counted <= len(wandb_server.steps()) <= 200
 
-    fork.edit("log_utils.py", "EXIT_WAIT_SECONDS = 2 ", "EXIT_WAIT_SECONDS = 200 ")
+    fork.edit("log_relay/relay.py", "EXIT_WAIT_SECONDS = 2 ", "EXIT_WAIT_SECONDS = 200 ")
     wandb_server.row_limit = len(steps)
     wandb_server.down = False
     assert "deliver the rest" not in start_job(fork, "wandb", **wandb_server.env).finish()

@@ -56,5 +56,6 @@ if __name__ == "__main__":
         for name in ("train.py", "log_utils.py"):
             shutil.copy(ROOT / name, scratch)
         shutil.copytree(ROOT / "plumbing", Path(scratch) / "plumbing")
+        shutil.copytree(ROOT / "log_relay", Path(scratch) / "log_relay")
         relays(Path(scratch))
         short_runs(Path(scratch))

@@ -75,6 +75,7 @@ def race(task, processes, names, args):
             shutil.copy(path, folder)
         shutil.copy(HERE / "contenders.py", folder)
         shutil.copytree(ROOT / "plumbing", folder / "plumbing")
+        shutil.copytree(ROOT / "log_relay", folder / "log_relay")
         listeners = {name: start(stack, folder, name, processes, args.device, task) for name in names}
         jobs = {name: connect(stack, folder, name, processes, listeners[name]) for name in names}
         for turn in range(WARM_UP_ROUNDS + args.rounds):

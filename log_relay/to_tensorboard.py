@@ -1,0 +1,65 @@
+"""The tracker for TensorBoard."""
+
+import json
+import math
+import textwrap
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from log_relay.trackers import continues_step, read_sample
+from log_utils import Record, Sink, _plain, exclude, is_histogram
+
+
+@contextmanager
+def tensorboard_tracker(run_dir: Path, config: Record) -> Iterator[Sink]:
+    """Writes TensorBoard's event files into the run's tensorboard/ folder, without torch."""
+    from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+    from tensorboard.compat.proto.summary_pb2 import HistogramProto, Summary
+    from tensorboard.plugins.text.summary_v2 import text_pb
+    from tensorboard.summary.writer.event_file_writer import EventFileWriter
+
+    def text(tag: str, content: str) -> Any:
+        return text_pb(tag, textwrap.indent(content, "    ")).value[0]  # indented: not Markdown
+
+    def media(path: Path) -> Any:
+        if path.suffix.lower() in (".png", ".jpg", ".jpeg", ".gif"):
+            image = Summary.Image(encoded_image_string=path.read_bytes())
+            return Summary.Value(tag="sample", image=image)
+        is_text = path.suffix.lower() in (".txt", ".md")
+        return text("sample", path.read_text("utf-8", "replace") if is_text else path.name)
+
+    def drawn(tag: str, edges: list[float], counts: list[int]) -> Any:
+        bars = HistogramProto(min=edges[0], max=edges[-1], num=sum(counts), bucket_limit=edges[1:], bucket=counts)
+        return Summary.Value(tag=tag, histo=bars)
+
+    writer = EventFileWriter(str(run_dir / "tensorboard"), max_queue_size=1000, flush_secs=2)
+    last_step = math.inf
+
+    def send(record: Record) -> None:
+        nonlocal last_step
+        step = record["step"]
+        wall_time = record.get("time") or time.time()
+        values = []
+        if step < last_step:  # START erases what was written from its step on
+            stale_from = step + 1 if continues_step.get() else step
+            start = SessionLog(status=SessionLog.START)
+            writer.add_event(Event(step=stale_from, wall_time=wall_time, session_log=start))
+            values.append(text("config", json.dumps(config, indent=2, ensure_ascii=False)))
+        last_step = step
+        for key, value in exclude("step", "time")(record).items():
+            value = _plain(key, value)  # a loop may use this as its own sink
+            if isinstance(value, (int, float)):
+                values.append(Summary.Value(tag=key, simple_value=value))
+            elif isinstance(value, str):
+                values.append(read_sample(media, value) if key == "sample" else text(key, value))
+            elif is_histogram(value) and value["counts"]:
+                values.append(drawn(key, value["edges"], value["counts"]))
+        writer.add_event(Event(step=step, wall_time=wall_time, summary=Summary(value=filter(None, values))))
+
+    try:
+        yield send
+    finally:
+        writer.close()
