@@ -1,6 +1,5 @@
 """A text file as sequences of characters: whole lines where they fit, so their lengths differ."""
 
-import codecs
 import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,39 +10,33 @@ import torch
 from torch.nn.utils.rnn import pad_sequence
 
 START, IGNORED = 0, -100  # characters count from 1
-# UTF-32 comes first, because its little-endian mark begins with UTF-16's.
-MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 
 
 @dataclass
 class DataConfig:
-    data: str  # a text file, in UTF-8, or in UTF-16 or UTF-32 with a byte-order mark
+    data: str  # a text file
     context: int = 96  # most characters in a sequence
     val_sequences: int = 2000  # most sequences validated on, out of the file's last twentieth
+    encoding: str = "utf-8-sig"  # of the file; this one is UTF-8, with or without a byte-order mark
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Path, encoding: str = "utf-8-sig") -> str:
+    fix = "save it as UTF-8, or give its --encoding"
     try:
-        content = path.read_bytes()
-        text = content.decode(next((name for mark, name in MARKS.items() if content.startswith(mark)), "utf-8-sig"))
+        text = path.read_text(encoding)
     except OSError as error:
         raise SystemExit(f"error: cannot read {path} ({error.strerror}); give --data a text file") from None
-    except UnicodeDecodeError as error:
-        raise SystemExit(f"error: {path} is not {error.encoding} at byte {error.start}; save it as UTF-8") from None
+    except (UnicodeError, LookupError) as error:
+        raise SystemExit(f"error: cannot read {path} ({error}); {fix}") from None
     if "\0" in text:
-        raise SystemExit(f"error: {path} has NUL bytes, so it is binary or UTF-16 with no mark; save it as UTF-8")
-    return text.replace("\r\n", "\n").replace("\r", "\n")
+        raise SystemExit(f"error: {path} has NUL characters, which no text has; {fix}")
+    return text
 
 
 def build_datasets(config: DataConfig) -> tuple[list[str], list[str], dict[str, Any]]:
     if config.context < 1 or config.val_sequences < 0:
         raise SystemExit("error: --context must be at least 1, and --val-sequences at least 0")
-    text = read_text(Path(config.data).expanduser())
+    text = read_text(Path(config.data).expanduser(), config.encoding)
     pieces, start = [], 0
     while start < len(text):
         limit = start + config.context

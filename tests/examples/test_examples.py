@@ -43,11 +43,11 @@ def test_text_is_read_as_saved_or_refused(tmp_path, encoding, newline):
     data = import_file(EXAMPLES / "language_model/data.py")
     (tmp_path / "text").write_text("café\nnaïve and long\n", encoding=encoding, newline=newline)
     config = data.DataConfig(str(tmp_path / "text"), 8)
-    if encoding in ("utf-16-le", "cp1252"):
-        with pytest.raises(SystemExit, match="save it as UTF-8"):
+    if not encoding.startswith("utf-8"):
+        with pytest.raises(SystemExit, match="save it as UTF-8, or give its --encoding"):
             data.build_datasets(config)
-    else:
-        assert data.build_datasets(config)[0] == ["café\n", "naïve an", "d long\n"]
+        config.encoding = encoding
+    assert data.build_datasets(config)[0] == ["café\n", "naïve an", "d long\n"]
 
 
 @pytest.mark.slow

@@ -1,8 +1,13 @@
-"""The shipped data.py."""
+"""The shipped data.py, and its readers in plumbing/images."""
 
+import functools
 import gzip
+import inspect
 import io
+import json
+import multiprocessing
 import os
+import shutil
 import struct
 import sys
 import tarfile
@@ -16,17 +21,17 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image, ImageOps
+from shipped import import_shipped
 
-import data
-from harness import ROOT, Job
+from harness import PATIENCE, ROOT, TESTS, Job
 
+data = import_shipped("data")
 ORANGE = (250, 120, 10)
 
 
 @pytest.fixture(autouse=True)
 def fresh_start(tmp_path_factory, monkeypatch):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))
-    monkeypatch.setattr(data, "doubts", set())
 
 
 @pytest.fixture
@@ -276,7 +281,9 @@ def test_a_photo_is_shrunk_as_it_is_read(tmp_path, monkeypatch, name, tolerance)
     photo = Image.fromarray(noise(7, 9)).resize((2001, 1203), Image.Resampling.NEAREST)  # sharp edges show any shift
     put(tmp_path / name, photo, exif=turned(6))
     decoded, to_8_bits = [], data.to_8_bits
-    monkeypatch.setattr(data, "to_8_bits", lambda image, limits: decoded.append(image.size) or to_8_bits(image, limits))
+    monkeypatch.setattr(
+        "plumbing.images.files.to_8_bits", lambda image, *_: decoded.append(image.size) or to_8_bits(image)
+    )
     train, _, info = build(tmp_path, image_size=16)
     assert train[0][0].size == (16, 16) and decoded[0] == ((251, 151) if tolerance else photo.size)
     assert abs(pixels(train, info)[0] - plain_pillow(tmp_path / name, 16)).max() <= tolerance
@@ -337,9 +344,10 @@ def write_tiff(path, values, white_is_zero=False):
 def test_deep_tiffs_keep_every_grey_level_and_a_guess_is_named_once(tmp_path, capsys, dtype, low, high, is_guess):
     for name in ("a.tif", "b.tif"):
         write_tiff(tmp_path / name, (low + RAMP * (high - low) / 255).astype(dtype))
-    train, _, info = build(tmp_path, image_size=16)
-    assert (pixels(train, info)[..., 0] == RAMP).all()
-    assert capsys.readouterr().err.count("--pixel-range") == is_guess
+    for _run in range(2):
+        train, _, info = build(tmp_path, image_size=16)
+        assert (pixels(train, info)[..., 0] == RAMP).all()
+        assert capsys.readouterr().err.count("--pixel-range") == is_guess
 
 
 def test_floats_that_overshoot_or_are_missing_and_tiffs_where_white_is_zero(tmp_path, capsys):
@@ -498,15 +506,21 @@ def archive(kind, names):
     return buffer.getvalue()
 
 
-def test_four_processes_download_once(server, tmp_path):
+def print_classes(url):
+    print(build(url)[2]["classes"], flush=True)
+
+
+def test_four_processes_download_once(server, capfd):
     server.content = archive("tar", ["pets/cat/1.png", "pets/dog/2.png"])
-    source = f"import data; print(data.build_datasets(data.DataConfig({server.url!r}))[2]['classes'])"
-    outputs = [
-        job.finish()
-        for job in [Job([sys.executable, "-c", source], tmp_path, {"PYTHONPATH": str(ROOT)}) for _ in range(4)]
-    ]
-    assert all("['cat', 'dog']" in output for output in outputs)
-    assert server.requests == sum("downloading" in output for output in outputs) == 1
+    context = multiprocessing.get_context("fork")
+    processes = [context.Process(target=print_classes, args=[server.url], daemon=True) for _ in range(4)]
+    for process in processes:
+        process.start()
+    for process in processes:
+        process.join(PATIENCE)
+    output = capfd.readouterr()
+    assert output.out.count("['cat', 'dog']") == 4 and "downloading" in output.err
+    assert server.requests == 1
 
 
 def test_an_interrupted_download_is_fetched_again(server):
@@ -527,3 +541,34 @@ def test_an_archive_cannot_write_outside_its_folder(server, tmp_path, kind):
     else:
         assert len(build(server.url)[0]) == 2
     assert [path.name for path in tmp_path.iterdir()] == ["cache"]
+
+
+def test_every_released_name_takes_its_released_arguments():
+    everything = {}
+    exec("from data import *", everything)
+    for name, arguments in json.loads((TESTS / "images/released_names.json").read_text()).items():
+        found = functools.reduce(getattr, name.split("."), data)
+        assert "." in name or name in everything
+        if arguments is not None:
+            today = [p for p in inspect.signature(found).parameters.values() if p.name != "self"]
+            assert [p.name for p in today[: len(arguments)]] == arguments, name
+            assert all(p.default is not p.empty for p in today[len(arguments) :]), name
+    assert not hasattr(data, "never_released")
+
+
+ALONE = """
+import sys
+sys.path.append(sys.argv[1])
+from data import DataConfig, build_datasets
+print(len(build_datasets(DataConfig())[0]), "shapes; plumbing:", "plumbing" in sys.modules)
+sys.path.remove(sys.argv[1])
+print("readers:", hasattr(sys.modules["data"], "read_npy"))
+build_datasets(DataConfig("."))
+"""
+
+
+def test_the_shapes_need_no_plumbing_and_data_asks_for_it(tmp_path):
+    shutil.copy(ROOT / "data.py", tmp_path)
+    lines = Job([sys.executable, "-c", ALONE, ROOT], tmp_path, {}).finish(1).splitlines()
+    assert len(lines) == 3 and {"50000 shapes; plumbing: False", "readers: False"} < set(lines)
+    assert any(line.startswith("error: --data") and "copy plumbing/" in line for line in lines)

@@ -5,13 +5,25 @@ from pathlib import Path
 import pytest
 import torch
 from PIL import Image
+from shipped import import_shipped
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-import data
-import model
 from harness import BARE, ROOT, Fork
 
+data, model = import_shipped("data"), import_shipped("model")
 FASHION = Path("/usr/share/datasets/fashion-mnist")
+
+
+def test_the_true_velocity_has_no_loss_and_its_samples_are_the_image():
+    """With one image in the data, the velocity at any point is known: straight to it, in the time that is left."""
+    torch.manual_seed(0)
+    image = torch.rand(3, 8, 8) * 2 - 1
+    network = model.build_model(model.ModelConfig(), {"classes": ["one"], "channels": 3, "image_size": 8})
+    network.velocity = lambda points, time, labels: (image - points) / (1 - time[:, None, None, None])
+    labels = torch.zeros(16, dtype=torch.long)
+    images = image.expand(16, -1, -1, -1)
+    assert network({"image": images, "label": labels})["loss"] < 1e-8
+    torch.testing.assert_close(network.sample(labels), images)
 
 
 @pytest.mark.skipif(not FASHION.exists(), reason="needs Debian's dataset-fashion-mnist")
