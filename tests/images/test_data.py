@@ -377,6 +377,13 @@ def test_a_doubtful_range_is_named_and_the_flag_settles_it(tmp_path, capsys, nam
         build(source, pixel_range=(high, low))
 
 
+def test_validation_is_checked_anew_for_another_pixel_range(tmp_path):
+    put(tmp_path / "train/a.png")
+    put(tmp_path / "val/a.tif", Image.new("F", (4, 4), -1000))
+    assert len(build(tmp_path, pixel_range=(-1000, 3000))[1]) == 1
+    assert len(build(tmp_path)[1]) == 0
+
+
 def test_an_array_image_outside_the_guessed_range_is_named(tmp_path, capsys):
     images = np.zeros((600, 4, 4))
     images[1] = 200
@@ -457,6 +464,13 @@ def test_npy_arrays(tmp_path, store):
     train, val, info = build(tmp_path / "a.npy", val_fraction=0.2)
     assert (len(train), len(val)) == (8, 2) and isinstance(train.images, np.memmap)
     assert (pixels(train, info) == image[..., : info["channels"]]).all()
+
+
+def test_an_array_is_split_without_overlap_and_scaled_to_the_asked_size(tmp_path):
+    np.save(tmp_path / "a.npy", np.arange(10, dtype=np.uint8).repeat(64).reshape(10, 8, 8))
+    train, val, info = build(tmp_path / "a.npy", val_fraction=0.3, image_size=4)
+    assert sorted(numbers(train, info) + numbers(val, info)) == list(range(10))
+    assert pixels(val, info).shape == (3, 4, 4, 1)
 
 
 @pytest.mark.parametrize(
