@@ -9,6 +9,35 @@ from wandb_server import WandbServer
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
+skipped = set()  # tests, and whole files
+
+
+def pytest_addoption(parser):
+    parser.addoption("--rest", action="store_true", help="only the slow tests, and those that the last run skipped")
+
+
+def pytest_runtest_logreport(report):
+    if report.skipped:
+        skipped.add(report.nodeid)
+
+
+pytest_collectreport = pytest_runtest_logreport
+
+
+def pytest_sessionfinish(session):
+    config = session.config
+    if hasattr(config, "cache") and not hasattr(config, "workerinput") and not config.getoption("rest"):
+        config.cache.set("template/skipped", sorted(skipped))
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("rest"):
+        before = set(config.cache.get("template/skipped", []))
+        items[:] = [
+            item
+            for item in items
+            if item.get_closest_marker("slow") or any(node.nodeid in before for node in item.listchain())
+        ]
 
 
 @pytest.fixture
