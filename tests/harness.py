@@ -177,6 +177,9 @@ class Fork:
             old, new = ("".join(line[1:] for line in hunk.splitlines(True) if line[0] != sign) for sign in "+-")
             self.edit("train.py", old, new)
 
+    def patch(self, path):
+        subprocess.run(["patch", "--silent", "--batch", self.folder / "train.py", path], check=True)
+
     def records(self, run="run"):
         return read_lines(self.folder / run / "metrics.jsonl")
 
@@ -247,9 +250,9 @@ def snippets(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
 
 
-def recipes():
+def recipes(page=ROOT / "docs/recipes.md"):
     """The diff under each heading of the page."""
-    sections = (ROOT / "docs/recipes.md").read_text().split("\n## ")[1:]
+    sections = page.read_text().split("\n## ")[1:]
     return {text.split("\n")[0]: re.search(r"```diff\n(.*?)```", text, re.DOTALL)[1] for text in sections}
 
 

@@ -1,13 +1,73 @@
-"""Programs that were written against the first release keep working. tests/format_1 holds what they knew."""
+"""Programs and runs of earlier releases keep working. format_1/ holds the first release's, and released/ c259f36's."""
 
 import functools
+import importlib
 import inspect
 import json
 import shutil
 
 import pytest
 
-from harness import TESTS, assert_same_state, without_timings
+from harness import ROOT, TESTS, Fork, assert_same_state, recipes, without_timings
+from released import programs
+
+NAMES = json.loads((TESTS / "released/names.json").read_text())
+RESULTS = json.loads((TESTS / "released/results.json").read_text())
+
+
+def assert_released_results(fork, name, processes):
+    found, expected = programs.results(fork), RESULTS[f"{name}-{processes}"]
+    assert (found["saved"], found["keys"]) == (expected["saved"], expected["keys"])
+    tolerance = programs.PROGRAMS[name].tolerance
+    for part in ("weights", "records"):
+        assert found[part] == pytest.approx(expected[part], abs=tolerance, rel=tolerance)
+    return found
+
+
+def run_or_slow(name, processes):
+    marks = pytest.mark.slow if not processes and name not in ("plain", "fp16") else ()
+    return pytest.param(name, processes, marks=marks)
+
+
+@pytest.mark.parametrize(("name", "processes"), [run_or_slow(*run) for run in programs.RUNS])
+def test_the_released_script_with_its_recipes_and_patches_gives_the_released_results(fork, name, processes):
+    programs.make_released(fork, name)
+    output = fork.train("", processes)
+    assert assert_released_results(fork, name, processes)["best"] == RESULTS[f"{name}-{processes}"]["best"]
+    assert "warning:" not in output
+
+
+def test_no_released_recipe_or_patch_is_left_out():
+    chosen = programs.PROGRAMS.values()
+    assert {title for program in chosen for title in program.recipes} == set(recipes(programs.RELEASE / "recipes.md"))
+    assert {program.patch for program in chosen} == {"", *(path.stem for path in programs.RELEASE.glob("*.patch"))}
+
+
+@pytest.mark.parametrize("script", ["today's", "released"])
+@pytest.mark.parametrize(("name", "processes"), programs.STORED)
+def test_a_released_run_resumes_to_the_released_results(fork, name, processes, script):
+    programs.make_released(fork, name)
+    if script == "today's":
+        shutil.copy(Fork(fork.folder.with_name("today")).folder / "train.py", fork.folder)
+    if script == "today's" and name == "gan":
+        if not (ROOT / "examples/gan").exists():
+            pytest.skip("this fork has no examples")
+        fork.patch(ROOT / "examples/gan/train.patch")
+    shutil.copytree(TESTS / f"released/stored/{name}-{processes}", fork.run_dir)
+    output = fork.train("", processes, base="--out-dir run --device cpu")
+    assert "resuming from run/checkpoints/step_00000004.pt" in output and "warning:" not in output
+    assert_released_results(fork, name, processes)
+
+
+@pytest.mark.parametrize(("path", "released"), NAMES.items(), ids=list(NAMES))
+def test_a_released_name_keeps_its_path_and_arguments(train, path, released):
+    module, name = path.split(":")
+    found = functools.reduce(getattr, name.split("."), train if module == "train" else importlib.import_module(module))
+    if released is not None:
+        today = programs.arguments(found)
+        assert len(today) >= len(released)
+        assert all(now in (then, f"{then}=") for now, then in zip(today, released, strict=False)), today
+        assert all(new.endswith("=") or new.startswith("*") for new in today[len(released) :]), today
 
 
 def test_every_released_name_takes_its_released_arguments(train):
