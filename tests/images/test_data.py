@@ -379,8 +379,8 @@ def test_a_doubtful_range_is_named_and_the_flag_settles_it(tmp_path, capsys, nam
 
 def test_validation_is_checked_anew_for_another_pixel_range(tmp_path):
     put(tmp_path / "train/a.png")
-    put(tmp_path / "val/a.tif", Image.new("F", (4, 4), -1000))
-    assert len(build(tmp_path, pixel_range=(-1000, 3000))[1]) == 1
+    put(tmp_path / "val/a.tif", Image.new("F", (4, 4), -1e6))
+    assert len(build(tmp_path, pixel_range=(-1e6, 0))[1]) == 1
     assert len(build(tmp_path)[1]) == 0
 
 
