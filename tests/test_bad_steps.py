@@ -32,7 +32,8 @@ def test_a_skipped_step_changes_nothing_and_resumes_exactly(zoo):
 def test_the_error_names_the_flag_and_the_flag_keeps_the_means_clean(zoo):
     output = zoo.refusal(FLAGS)
     assert f"not finite at step {BAD[0]};" in output and "--skip-bad-steps" in output
-    zoo.train(f"{FLAGS} --out-dir skips --skip-bad-steps 2 --save-every 0 --log-every 4 --lr 0")
+    assert BAD[1] - BAD[0] > 1  # two in all, but never two in a row
+    zoo.train(f"{FLAGS} --out-dir skips --skip-bad-steps 1 --save-every 0 --log-every 4 --lr 0")
     model, record = model_with(zoo.checkpoint(8, "skips")["model"]), zoo.records("skips")[-1]
     good = [number for step in range(5, 9) if step not in BAD for number in BATCHES[step]]
     assert (record["skipped_steps"], record["train/items"]) == (1, 36)

@@ -1,5 +1,6 @@
 """Gradients, metrics, data order, the schedule and the EMA, against answers worked out here."""
 
+import itertools
 import json
 import math
 import os
@@ -145,6 +146,26 @@ def test_looking_changes_nothing(fork, unbroken):
     saved = fork.checkpoint()
     torch.testing.assert_close(saved["model"], unbroken("--extras").checkpoint()["model"], rtol=0, atol=0)
     torch.testing.assert_close(saved["model"], saved["ema"], rtol=0, atol=0)
+
+
+def test_every_validation_draws_the_same_numbers_on_any_number_of_processes(zoo):
+    flags = "--kind draws --generator global --lr 0"  # noise in the model and in the data, and weights that stay
+    zoo.train(flags)
+    zoo.train(f"{flags} --out-dir two --workers 1", 2)
+    zoo.train(f"{flags} --out-dir other --seed 1")
+    first, *rest = (r for r in zoo.records() + zoo.records("two") if "val/loss" in r)
+    assert first["val/distinct_draws"] == 3 and len(rest) == 3
+    for record in rest:
+        assert (record["val/loss"], record["val/draw"]) == pytest.approx((first["val/loss"], first["val/draw"]))
+    assert zoo.records("other")[-1]["val/draw"] != first["val/draw"]
+
+
+@pytest.mark.parametrize("processes", [0, 2])
+def test_the_speed_is_that_of_the_whole_batch_since_the_last_record(unbroken, processes):
+    for before, record in itertools.pairwise(unbroken("", processes).records()):
+        examples = 24 * (record["step"] - before["step"])
+        assert record["perf/examples_per_second"] * record["perf/seconds"] == pytest.approx(examples)
+        assert 0 < record["perf/seconds"] < record["time"] - before["time"] + 1e-3
 
 
 def test_the_runs_folder(unbroken):
