@@ -35,7 +35,7 @@ class Tape(TorchDispatchMode):
 
 
 class TapeRecorder:
-    """In the place of plumbing.graphs.Recorder."""
+    """In the place of plumbing.step.graphs.replay.Recorder."""
 
     warming_up = nullcontext
 

@@ -172,8 +172,8 @@ def with_graphs(fork, device):
     """The fork, with a count of rank 0's replays. On a CPU, a tape stands in for CUDA's capture."""
     if device == "cpu":
         shutil.copy(TESTS / "tape.py", fork.folder / "plumbing")
-        append(fork, "plumbing/graphs.py", ON_A_TAPE)
-    append(fork, "plumbing/graphs.py", COUNTING_REPLAYS)
+        append(fork, "plumbing/step/graphs/replay.py", ON_A_TAPE)
+    append(fork, "plumbing/step/graphs/replay.py", COUNTING_REPLAYS)
     (fork.folder / "replays").touch()
     return fork
 

@@ -1,8 +1,11 @@
 """--cuda-graphs against eager passes: with a tape in the place of CUDA's capture, and on a GPU if there is one."""
 
 import copy
+import gc
 import itertools
 import random
+import shutil
+import weakref
 from collections import deque
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -14,7 +17,7 @@ from tape import TapeRecorder
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from harness import ROOT, assert_same_run, import_file, snippets
+from harness import ROOT, assert_same_run, import_file
 from log_utils import Collect, Max, Mean, Statistic, Sum
 from plumbing.job.seeds import seed_all
 from plumbing.step.graphs import checks as graph_checks
@@ -35,6 +38,11 @@ def wrap(net, device):
 
 @dataclass
 class Settings:
+    gain: float = 1.0
+
+
+@dataclass(slots=True)
+class Slotted:
     gain: float = 1.0
 
 
@@ -76,14 +84,14 @@ def batch_of(number, rows=6):
     return {"x": torch.randn(rows, 4, generator=torch.Generator().manual_seed(number))}
 
 
-def train(model, net, device, steps=3, make=batch_of, dtype=None, before_step=None):
+def train(model, net, device, steps=3, make=batch_of, dtype=None, before_step=None, set_to_none=True):
     """Two micro-batches in a step. Returns all that there is to see, read only at the end, as a log would be."""
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     outputs, draws = [], []
     for step in range(steps):
         if before_step:
             before_step(model, step)
-        optimizer.zero_grad()
+        optimizer.zero_grad(set_to_none)
         for number in (2 * step, 2 * step + 1):
             batch = {key: value.to(device) if key == "x" else value for key, value in make(number).items()}
             seed_all(0, number, 1)
@@ -121,6 +129,27 @@ def test_without_a_gpu_it_says_so_and_does_nothing(capsys):
 def test_replays_train_as_eager_passes_do(device, dtype, capsys):
     assert race(Net(), device, steps=6, dtype=dtype) == 8  # all but the checks, at uses 1, 2, 3 and 10
     assert not capsys.readouterr().out
+
+
+def test_gradients_may_be_zeroed_in_place(device):
+    assert race(Net(), device, set_to_none=False) == 3
+
+
+def test_outputs_are_freed_without_the_collector(device):
+    model = Net().to(device)
+    model.register_forward_hook(lambda _, args, output: output | {"logits": args[0]["x"] * 2})
+    net = wrap(model, device)
+    copies = []
+    gc.disable()
+    try:
+        for number in range(12):
+            output = net({"x": batch_of(number)["x"].to(device)})
+            output["loss"].backward()
+            copies.append(weakref.ref(output["logits"]))
+        assert [held() is not None for held in copies] == [False] * 11 + [True]
+    finally:
+        gc.enable()
+    assert [graph.uses for graph in net.graphs] == [12]
 
 
 @pytest.mark.skipif(not (ROOT / "tests/images").exists(), reason="the shipped model has been replaced")
@@ -265,10 +294,10 @@ def test_a_recurrent_layer_is_named(device, capsys):
 def test_a_number_that_is_kept_in_a_tensor_on_the_host_is_watched():
     model = Net()
     model.temperature = torch.tensor(1.0)  # model.to() leaves it where it is
-    before = graph_checks.describe_model(model, torch.device("cuda"))
+    snapshot = graph_checks.Snapshot(model, torch.device("cuda"))
+    assert snapshot.first_change() is None
     model.temperature *= 0.5
-    after = graph_checks.describe_model(model, torch.device("cuda"))
-    assert graph_checks.first_change(before, after) == "model.temperature"
+    assert snapshot.first_change() == "model.temperature"
 
 
 def test_a_cache_may_grow_with_each_shape(device, capsys):
@@ -342,10 +371,22 @@ def test_each_shape_and_python_value_gets_its_graph(device, capsys):
     assert not capsys.readouterr().out
 
 
+def test_tensors_of_one_shape_are_told_apart_by_their_keys(device, capsys):
+    model = nn.Linear(1, 1, device=device)
+    model.forward = lambda batch: {"loss": model.weight.sum() * 0 + batch["a"].sum() - batch["b"].sum()}
+    net = wrap(model, device)
+    one, three = torch.ones(1, device=device), torch.full((1,), 3.0, device=device)
+    for batch in [{"a": three, "b": one}] * 4 + [{"b": one, "a": three}]:
+        loss = net(batch)["loss"]
+        loss.backward()
+        assert loss == 2
+    assert not capsys.readouterr().out
+
+
 def test_further_shapes_run_eagerly_with_one_warning(device, capsys):
     assert race(Net(), device, steps=20, make=lambda n: batch_of(n, 2 + n % 10)) == 8  # the fourth use of eight
     (line,) = capsys.readouterr().out.splitlines()
-    assert "has its 8 graphs, but batch.x still varies" in line
+    assert "has its 8 graphs, but the shape of the batch" in line
 
 
 def test_an_attribute_that_never_settles_is_named(device, capsys):
@@ -363,14 +404,29 @@ def test_an_attribute_that_never_settles_is_named(device, capsys):
         (lambda model: setattr(model.settings, "gain", 0.5), 6),
         (lambda model: model.twice.register_forward_hook(lambda _, args, output: output * 2), 6),
         (lambda model: model.gains.fill(0.5), 6),
+        (lambda model: model.options["gains"].__setitem__(0, 0.5), 6),
+        (lambda model: model.chosen.symmetric_difference_update({1, 2}), 6),
+        (lambda model: setattr(model.slotted, "gain", 0.5), 6),
+        (lambda model: model.first.__setitem__(2, nn.Tanh()), 6),
+        (lambda model: model.offsets.unsqueeze_(1), 6),
+        (lambda model: setattr(model, "options", {"gains": [0.5]}), 6),
+        (lambda model: setattr(model.first[2], "p", float("0.3")), 8),  # another object of the same value
         (lambda model: setattr(model, "total", model.total + 1), 6),
         (lambda model: setattr(model.tied.bias, "data", model.tied.bias + 1), 6),
         (lambda model: model.load_state_dict({k: v * 2 for k, v in model.state_dict().items()}), 8),
     ],
 )
 def test_a_change_to_the_model_between_steps_takes_effect_at_once(device, change, replays, capsys):
-    model = Net(lambda net, batch, hidden: replace_buffers(net, batch, hidden) * net.gains[0])
+    def quirk(net, batch, hidden):
+        gain = net.gains[0] * net.options["gains"][0] * min(net.chosen) * net.slotted.gain * net.offsets.ndim
+        return replace_buffers(net, batch, hidden) * gain
+
+    model = Net(quirk)
     model.gains = np.ones(1)
+    model.options = {"gains": [1.0]}
+    model.chosen = {1}
+    model.slotted = Slotted()
+    model.register_buffer("offsets", torch.zeros(2))
     model.twice.bias.requires_grad_(False)
     assert race(model, device, steps=6, before_step=lambda model, step: step == 3 and change(model)) == replays
     assert not capsys.readouterr().out
@@ -417,7 +473,7 @@ def test_a_compiled_model_is_compiled_once_and_replayed(device, capsys):
     net = wrap(torch.compile(model, backend=backend), device)
     torch.testing.assert_close(train(model, net, device), expected, rtol=0, atol=0)
     assert len(compilations) == needed
-    assert [graph.uses for graph in net.graphs.values()] == [6]
+    assert [graph.uses for graph in net.graphs] == [6]
     assert not capsys.readouterr().out
 
 
@@ -435,16 +491,14 @@ def test_a_recompiled_model_may_round_differently(device, capsys):
     net = wrap(torch.compile(Tiny(2, 1, device=device), backend=backend), device)
     for rows in (3, 4, 3, 4):
         net(torch.ones(rows, 2, device=device))["loss"].backward()
-    assert [graph.uses for graph in net.graphs.values()] == [2, 2]
+    assert [graph.uses for graph in net.graphs] == [2, 2]
     assert not capsys.readouterr().out
 
 
-@pytest.mark.slow
 def test_a_fork_may_delete_the_graphs(fork, unbroken):
-    (diff,) = snippets("cuda_graphs.md", "diff")
-    for line in diff.splitlines(keepends=True):
-        fork.edit("train.py", line.removeprefix("-"), "")
-    for name in ("graphs.py", "graph_checks.py"):
-        (fork.folder / "plumbing" / name).unlink()
+    shutil.rmtree(fork.folder / "plumbing/step/graphs")
+    for name in ("train.py", "plumbing/__init__.py"):
+        lines = (fork.folder / name).read_text().splitlines(keepends=True)
+        (fork.folder / name).write_text("".join(line for line in lines if "graphed" not in line))
     fork.train()
     assert_same_run(fork, unbroken())

@@ -1,9 +1,11 @@
-"""For graphs.py: what a graph freezes of a model and a batch, and trial passes that leave no trace."""
+"""What a graph freezes of a model, and trial passes that leave no trace."""
 
-import itertools
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
+from itertools import compress, zip_longest
+from operator import attrgetter, getitem, is_not, ne
 from typing import Any
 
 import numpy as np
@@ -18,9 +20,8 @@ TOLERANCE = 1e-4  # as a share of a tensor's norm
 GRADIENT_TOLERANCE = 1e-2  # many backward kernels add up in no fixed order
 LONGEST_WATCHED = 100  # going through a vocabulary at each pass would cost more than the graph saves
 PLAIN = (int, float, str, type(None), bytes, np.generic)
-CONTAINERS = (list, tuple, set, deque, Mapping)
 HOOKS = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
-TORCHS_OWN = set(vars(nn.Module())) - {"training"}
+TORCHS_OWN = frozenset(vars(nn.Module())) - {"training"}
 
 
 class NoGraph(Exception):
@@ -31,199 +32,149 @@ class ChangesItself(NoGraph):
     """A pass sets something in a module, which a replay would not."""
 
 
-# What a graph freezes
+class Snapshot:
+    """A model's tensors, hooks and attributes, and what these hold. It is flat, so that map() does the looking."""
+
+    def __init__(self, net: nn.Module, device: torch.device) -> None:
+        self.stores: dict[str, Any] = {}  # all the containers
+        self.places: dict[str, tuple[Any, Any]] = {}  # each value's container and key
+        for path, module in net.named_modules(prefix="model"):
+            for kind in ("__dict__", "_parameters", "_buffers", "_modules", *HOOKS):
+                store = self.stores[f"{path}.{kind}"] = getattr(module, kind)
+                self.watch(path, store, [key for key in store if key not in TORCHS_OWN])
+        self.holders, self.keys = zip(*self.places.values(), strict=True)
+        self.values: dict[str, Any] = {name: store[key] for name, (store, key) in self.places.items()}
+        self.tensors = {name: value for name, value in self.values.items() if isinstance(value, Tensor)}
+        self.memory = [tensor.data for tensor in self.tensors.values()]  # kept, so that no address is reused
+        self.empty_stores = [store for store in self.stores.values() if not store]
+        measures: list[tuple[Callable[[Any], Any], dict[str, Any]]] = [
+            (len, {name: store for name, store in self.stores.items() if store}),
+            (Tensor.data_ptr, self.tensors),
+            (attrgetter("requires_grad"), self.tensors),
+            (Tensor.size, {name: value for name, value in self.tensors.items() if type(value) is not nn.Parameter}),
+            (frozenset, {name: value for name, value in self.values.items() if isinstance(value, set)}),
+            (fingerprint, {name: value for name, value in self.values.items() if is_constant(value, device)}),
+        ]
+        self.readings = [(measure, things, list(map(measure, things.values()))) for measure, things in measures]
+
+    def watch(self, path: str, store: Any, keys: Iterable[Any]) -> None:
+        for key in keys:
+            name = f"{path}.{key}"
+            self.places[name] = store, key
+            value = store[key]
+            if field_names(value):
+                value = getattr(value, "__dict__", None)
+            if isinstance(value, (Mapping, list, tuple, deque, set)):
+                self.stores[name] = value
+                if len(value) <= LONGEST_WATCHED and not isinstance(value, set):
+                    self.watch(name, value, value if isinstance(value, Mapping) else range(len(value)))
+
+    def first_change(self) -> str | None:
+        if any(self.empty_stores):
+            return next(name for name, store in self.stores.items() if store and name not in self.readings[0][1])
+        for measure, things, old in self.readings:
+            new = list(map(measure, things.values()))
+            if new != old:
+                return next(compress(things, map(ne, new, old)))
+        are_replaced = map(is_not, map(getitem, self.holders, self.keys), self.values.values())
+        for name in compress(self.values, are_replaced):
+            pair = getitem(*self.places[name]), self.values[name]
+            if not is_plain(pair) or repr(pair[0]) != repr(pair[1]):
+                return name
+        return None
 
 
-def describe_batch(batch: Any) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    unfold("batch", batch, found, whole=True)
-    return {name: describe_input(value) for name, value in found.items()}
+def is_plain(value: Any) -> bool:
+    return all(map(is_plain, value)) if isinstance(value, (tuple, list)) else isinstance(value, PLAIN)
 
 
-def describe_input(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        return value.shape, value.stride(), value.dtype, value.requires_grad, value.device
-    return value if isinstance(value, PLAIN) else type(value)
-
-
-def describe_model(net: nn.Module, device: torch.device) -> dict[str, Any]:
-    on_cpu = device.type == "cpu"
-    return {name: describe_attribute(value, on_cpu) for name, value in contents_of(net).items()}
-
-
-def describe_attribute(value: Any, on_cpu: bool) -> Any:
-    if isinstance(value, PLAIN):
-        return value
-    if isinstance(value, Tensor):
-        if value.is_cpu and not on_cpu and value.numel() <= LONGEST_WATCHED:
-            return fingerprint(value)  # a kernel takes it as a constant
-        return value.shape, value.stride(), value.dtype, value.requires_grad, value.data_ptr()
-    if isinstance(value, np.ndarray) and value.size <= LONGEST_WATCHED:
-        return fingerprint(value)
-    if isinstance(value, CONTAINERS):
-        return len(value) if len(value) <= LONGEST_WATCHED else (id(value), len(value))
-    return type(value) if field_names(value) else id(value)
-
-
-def contents_of(net: nn.Module) -> dict[str, Any]:
-    """The parameters, buffers, hooks and Python attributes of all its modules, and what these hold."""
-    found: dict[str, Any] = {}
-    for path, module in net.named_modules(prefix="model"):
-        attributes = vars(module)
-        own = {name: value for name, value in attributes.items() if name not in TORCHS_OWN}
-        hooks = {name: attributes[name] for name in HOOKS if attributes[name]}
-        for name, value in (module._parameters | module._buffers | own | hooks).items():
-            unfold(f"{path}.{name}", value, found, whole=False)
-    return found
-
-
-def unfold(name: str, value: Any, found: dict[str, Any], whole: bool) -> None:
-    """Adds the value to `found`, and all that is nested in it."""
-    found[name] = value
-    if isinstance(value, (PLAIN, Tensor)):
-        return
-    items: Iterable[tuple[Any, Any]]
-    if not isinstance(value, CONTAINERS):
-        items = [(field, getattr(value, field)) for field in field_names(value)]
-    elif whole or len(value) <= LONGEST_WATCHED:
-        items = value.items() if isinstance(value, Mapping) else enumerate(value)
-    else:
-        items = []
-    for key, item in items:
-        unfold(f"{name}.{key}", item, found, whole)
-
-
-def first_change(old: dict[str, Any], new: dict[str, Any]) -> str | None:
-    for name in old | new:
-        if name not in old or name not in new or [old[name]] != [new[name]]:  # in a list, a NaN equals itself
-            return name
-    return None
-
-
-# Trial passes
-
-
-def trial(run: Callable[[Any], Any], net: nn.Module, batch: Any, device: torch.device) -> dict[str, Any]:
-    """All that a pass of `run`, which is `net` or its graph, gives and changes, by name."""
-    results = {}
-    with undoing(net, device) as before:
-        with buffers_in_place(net):
-            output = run(map_results(Tensor.clone, batch))
-            gradients = gradients_of(net, output["loss"])
-        for key, value in output.items():
-            results[f"the output {key!r}"] = map_results(lambda tensor: tensor.detach().clone(), value)
-        for name, gradient in gradients.items():
-            results[f"the gradient of {name}"] = gradient
-        for name, (tensor, _, old) in before.items():
-            if not torch.equal(tensor, old):
-                results[f"the new value of {name}"] = tensor.detach().clone()
-    return results
-
-
-def gradients_of(net: nn.Module, loss: Tensor, upstream: Tensor | None = None) -> dict[str, Tensor]:
-    """For the parameters that the loss depends on. It leaves .grad alone, and DDP does not hear of it."""
-    trained = {name: value for name, value in net.named_parameters() if value.requires_grad}
-    with torch.autocast(loss.device.type, enabled=False):  # as in the loop's backward pass
-        found = torch.autograd.grad(loss, list(trained.values()), upstream, allow_unused=True)
-    return {name: gradient for name, gradient in zip(trained, found, strict=True) if gradient is not None}
+def is_constant(value: Any, device: torch.device) -> bool:
+    """A few numbers on the host, which a kernel takes by value, in a tensor, an array or a dataclass with slots."""
+    if isinstance(value, np.ndarray) or (isinstance(value, Tensor) and value.is_cpu and device.type != "cpu"):
+        return np.prod(value.shape) <= LONGEST_WATCHED
+    return bool(field_names(value)) and not hasattr(value, "__dict__")
 
 
 @contextmanager
-def buffers_in_place(net: nn.Module) -> Iterator[None]:
-    """Turns `self.buffer = new` into a copy, which a graph can repeat."""
-    stores = [(module._buffers, dict(module._buffers)) for module in net.modules()]
-    yield
-    copies = []
-    for store, earlier in stores:
-        for name, old in earlier.items():
-            new = store[name]
-            if old is None or new is None or new is old:
-                continue
-            if new.shape == old.shape and new.dtype == old.dtype:
-                copies.append((old, new.detach().clone()))  # it may be another buffer's old tensor
-                store[name] = old
-    for old, new in copies:
-        old.copy_(new)
-
-
-@contextmanager
-def undoing(net: nn.Module, device: torch.device) -> Iterator[dict[str, tuple[Tensor, Tensor, Tensor]]]:
-    """Puts back what a pass inside changes, and raises if a replay would not make the same change.
-
-    Yields each of the model's tensors by name, with its memory and a copy of its values.
-    """
-    contents = contents_of(net)
-    description = describe_model(net, device)
-    stores = [(store, items_in(store)) for store in stores_of(net, contents.values())]
-    tensors = {name: value for name, value in contents.items() if isinstance(value, Tensor)}
-    before = {name: (tensor, tensor.data, tensor.data.clone()) for name, tensor in tensors.items()}
+def undoing(net: nn.Module, device: torch.device) -> Iterator[dict[str, tuple[Tensor, Tensor]]]:
+    """Undoes a pass, and raises if a replay would not do the same. Yields the model's tensors, each with a copy."""
+    snapshot = Snapshot(net, device)
+    stores = [(store, dict(store) if isinstance(store, Mapping) else list(store)) for store in snapshot.stores.values()]
+    before = {name: (tensor, tensor.detach().clone()) for name, tensor in snapshot.tensors.items()}
     torch.clear_autocast_cache()  # a cast that is found there would be missing from the graph
     try:
         with keeping_generators():
-            draws = host_draws(device)
+            states = host_generators()
             yield before
-            source = first_change(draws, host_draws(device))
-        if source:
-            raise NoGraph(f"the model draws from {source} on the CPU; draw with torch on the GPU, or in data.py")
-        changed = first_change(description, describe_model(net, device))
+            for name, state in host_generators().items():
+                is_replayed = name == "torch" and device.type == "cpu"  # by the tests' stand-in for a graph
+                if not is_replayed and fingerprint(state) != fingerprint(states[name]):
+                    raise NoGraph(f"the model draws from {name} on the CPU; draw with torch on the GPU, or in data.py")
+        changed = snapshot.first_change()
         if changed:
             raise ChangesItself(f"a pass sets {changed}; make that a local variable, or a buffer of a fixed shape")
     finally:
         torch.clear_autocast_cache()
         for store, items in stores:
             refill(store, items)
-        for tensor, memory, old in before.values():
+        for (tensor, old), memory in zip(before.values(), snapshot.memory, strict=True):
             if not torch.equal(memory, old):  # an expanded tensor cannot be written
                 memory.copy_(old)
             tensor.data = memory
 
 
-def stores_of(net: nn.Module, contents: Iterable[Any]) -> Iterator[Any]:
-    """Each container in the model that a pass could change."""
-    for module in net.modules():
-        yield from (module._parameters, module._buffers, vars(module))
-    for value in contents:
-        if isinstance(value, (dict, set, list, deque)):
-            yield value
-        elif field_names(value) and hasattr(value, "__dict__"):
-            yield vars(value)
+def refill(store: Any, items: Any) -> None:
+    now, then = (list(map(id, each.values() if isinstance(each, Mapping) else each)) for each in (store, items))
+    if now != then and isinstance(store, (dict, set, list, deque)):  # an unchanged one may be of a frozen kind
+        store.clear()
+        fill = store.update if isinstance(store, (dict, set)) else store.extend
+        fill(items)
 
 
-def items_in(store: Any) -> list[Any]:
-    """Of a dict, each key and then its value."""
-    return list(itertools.chain(*store.items())) if isinstance(store, dict) else list(store)
+@contextmanager
+def buffers_in_place(net: nn.Module) -> Iterator[None]:
+    """Turns `self.buffer = new` into a copy, which a graph can repeat."""
+    buffers = [(module, *named) for module in net.modules() for named in module.named_buffers("", False, False)]
+    yield
+    copies = []
+    for module, name, old in buffers:
+        new = getattr(module, name)
+        if new is not old and new is not None and new.shape == old.shape and new.dtype == old.dtype:
+            copies.append((old, new.detach().clone()))  # it may be another buffer's old tensor
+            setattr(module, name, old)
+    for old, new in copies:
+        old.copy_(new)
 
 
-def refill(store: Any, items: list[Any]) -> None:
-    if list(map(id, items_in(store))) == list(map(id, items)):  # it may be of a frozen kind
-        return
-    store.clear()
-    if isinstance(store, dict):
-        store.update(dict(zip(items[::2], items[1::2], strict=True)))
-    elif isinstance(store, set):
-        store.update(items)
-    else:
-        store.extend(items)
+def gradients_of(parameters: dict[str, Any], loss: Tensor, upstream: Tensor | None = None) -> dict[str, Tensor]:
+    """For the parameters that the loss depends on. It leaves .grad alone, and DDP does not hear of it."""
+    trained = {name: value for name, value in parameters.items() if value.requires_grad}
+    with torch.autocast(loss.device.type, enabled=False):  # as in the loop's backward pass
+        found = torch.autograd.grad(loss, list(trained.values()), upstream, allow_unused=True)
+    return {name: gradient for name, gradient in zip(trained, found, strict=True) if gradient is not None}
 
 
-def host_draws(device: torch.device) -> dict[str, int]:
-    states = host_generators()
-    if device.type == "cpu":  # the tests' stand-in for a graph repeats these draws
-        del states["torch"]
-    return {name: fingerprint(state) for name, state in states.items()}
+def trial(run: Callable[[Any], Any], net: nn.Module, batch: Any, device: torch.device) -> dict[str, Any]:
+    """All that a pass of `run`, which is `net` or its graph, gives and changes, by name."""
+    with undoing(net, device) as before:
+        with buffers_in_place(net):
+            output = run(map_results(Tensor.clone, batch))
+            gradients = gradients_of(dict(net.named_parameters()), output["loss"])
+        outputs = {f"the output {key!r}": value for key, value in output.items()}
+        changed = {f"the new value of {name}": new for name, (new, old) in before.items() if not torch.equal(new, old)}
+        results = map_results(lambda tensor: tensor.detach().clone(), outputs | changed)
+    return results | {f"the gradient of {name}": gradient for name, gradient in gradients.items()}
 
 
 def map_results(fn: Callable[[Tensor], Any], value: Any) -> Any:
-    """Maps the tensors, in statistics too."""
+    """Maps the tensors, in statistics too. An inner function that called itself would keep `fn` in a cycle."""
 
     def map_leaf(leaf: Any) -> Any:
         if isinstance(leaf, Statistic):
-            return leaf.map(map_leaf)
-        if isinstance(leaf, Tensor):
-            return fn(leaf)
-        if isinstance(leaf, (PLAIN, np.ndarray)):
-            return leaf
-        raise NoGraph(f"the model's batch or output holds a {type(leaf).__name__}, which a graph cannot refresh")
+            return leaf.map(partial(map_results, fn))
+        if not isinstance(leaf, (Tensor, PLAIN, np.ndarray)):
+            raise NoGraph(f"the model's output holds a {type(leaf).__name__}, which a graph cannot refresh")
+        return fn(leaf) if isinstance(leaf, Tensor) else leaf
 
     return map_leaves(map_leaf, value)
 
@@ -233,25 +184,14 @@ def parts_of(value: Any) -> list[Any]:
     return leaves([leaf.parts if isinstance(leaf, Statistic) else leaf for leaf in leaves(value)])
 
 
-# Comparing two trials
-
-
 def first_difference(eager: dict[str, Any], replayed: dict[str, Any], slack: float = 0) -> str | None:
-    """Names a result that differs by more than rounding, and `slack` on top."""
+    """Names a result of two trials that differs by more than rounding, and `slack` on top."""
     gradient_sizes = {name: size_of(value) for name, value in eager.items() if name.startswith("the gradient")}
-    # A gradient that should be zero, as for a bias before a norm, is all rounding.
-    floor = TOLERANCE * max(gradient_sizes.values())
+    noise = TOLERANCE * max(gradient_sizes.values())  # a gradient that should be zero is all rounding
     for name in eager | replayed:
-        ones = parts_of(eager.get(name))
-        others = parts_of(replayed.get(name))
-        if len(ones) != len(others):
-            return name
-        for one, other in zip(ones, others, strict=True):
-            if name in gradient_sizes:
-                same = agree(one, other, GRADIENT_TOLERANCE + slack, floor)
-            else:
-                same = agree(one, other, TOLERANCE + slack, 0)
-            if not same:
+        tolerance, floor = (GRADIENT_TOLERANCE, noise) if name in gradient_sizes else (TOLERANCE, 0)
+        for one, other in zip_longest(parts_of(eager.get(name)), parts_of(replayed.get(name))):
+            if not agree(one, other, tolerance + slack, floor):
                 return name
     return None
 
@@ -261,9 +201,7 @@ def agree(one: Any, other: Any, tolerance: float, floor: float) -> bool:
         return type(one) is type(other) and fingerprint(one) == fingerprint(other)
     if one.shape != other.shape or not (one.is_floating_point() or one.is_complex()):
         return torch.equal(one, other)
-    if not torch.equal(one.isfinite(), other.isfinite()):
-        return False
-    return size_of(one - other) <= tolerance * size_of(one) + floor
+    return torch.equal(one.isfinite(), other.isfinite()) and size_of(one - other) <= tolerance * size_of(one) + floor
 
 
 def size_of(tensor: Tensor) -> float:

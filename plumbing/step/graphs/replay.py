@@ -1,7 +1,4 @@
-"""--cuda-graphs: replays the model's passes as CUDA graphs, for as long as they agree with eager ones.
-
-A graph repeats the kernels of one pass, at the same addresses, and runs none of its Python.
-"""
+"""Replays the model's passes as CUDA graphs, which run none of its Python, while they agree with eager passes."""
 
 import traceback
 import warnings
@@ -16,24 +13,10 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from plumbing.job.console import briefly, say, say_from_any_rank
-from plumbing.job.nested import is_dense, leaves, tensors_in
+from plumbing.job.nested import is_dense, leaves, map_leaves, tensors_in
 from plumbing.job.ranks import RANK, WORLD_SIZE
-from plumbing.step.graphs.checks import (
-    PLAIN,
-    ChangesItself,
-    NoGraph,
-    buffers_in_place,
-    contents_of,
-    describe_batch,
-    describe_model,
-    first_change,
-    first_difference,
-    gradients_of,
-    map_results,
-    parts_of,
-    trial,
-    undoing,
-)
+from plumbing.step.graphs import checks
+from plumbing.step.graphs.checks import NoGraph, buffers_in_place, gradients_of, map_results, trial, undoing
 
 MOST_GRAPHS = 8
 FIRST_CHECKS = (2, 3, 10, 100)  # the uses of a graph that are compared with an eager pass, after its first
@@ -95,14 +78,15 @@ class Graphed(nn.Module):
         self.net = net
         self.recorder = recorder
         self.device = recorder.device
-        self.graphs: dict[Any, Graph] = {}  # by all that they freeze
+        self.graphs: list[Graph] = []  # the newest first
         self.is_on = True
         self.has_said_full = False
         self.just_changed_itself = False
+        self.last_replay: Callable[[], Any] = lambda: None  # a weak reference to its node in autograd's graph
 
     def forward(self, batch: Any) -> Any:
-        is_busy = any(graph.awaits_backward() for graph in self.graphs.values())
-        if not self.is_on or is_busy or not torch.is_grad_enabled():
+        awaits_backward = getattr(self.last_replay(), "graph", None)
+        if not self.is_on or awaits_backward or not torch.is_grad_enabled():
             return self.net(batch)
         try:
             graph = self.checked_graph(batch)
@@ -111,111 +95,103 @@ class Graphed(nn.Module):
             self.is_on = False
             self.graphs.clear()  # a failed capture leaves the others with a stale generator
             graph = None
-        return self.net(batch) if graph is None else graph(batch)
+        if graph is None:
+            return self.net(batch)
+        output = graph(batch)
+        self.last_replay = weakref.ref(output["loss"].grad_fn)
+        return output
 
     def checked_graph(self, batch: Any) -> "Graph | None":
-        kind = self.device.type
-        precision = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
-        frozen = describe_batch(batch)
-        frozen["autocast"] = precision
-        frozen.update(describe_model(self.net, self.device))
-        key = tuple(frozen.items())
-        graph = self.graphs.get(key)
-        if graph is None:
-            return self.new_graph(key, batch)
-        graph.uses += 1
-        if graph.uses in FIRST_CHECKS or graph.uses % CHECK_EVERY == 0:
-            self.check(graph, batch, trial(self.net, self.net, batch, self.device))
-        return graph
+        described = map_leaves(self.describe, batch)
+        precision = torch.is_autocast_enabled(self.device.type) and torch.get_autocast_dtype(self.device.type)
+        form = repr(described), leaves(described), precision  # a repr has the keys in order, but may hide a field
+        change: str | None = "the shape of the batch, or a Python value in it,"
+        for graph in self.graphs:
+            if graph.form == form and not (change := graph.snapshot.first_change()):
+                graph.uses += 1
+                if graph.uses in FIRST_CHECKS or graph.uses % CHECK_EVERY == 0:
+                    self.check(graph, batch, trial(self.net, self.net, batch, self.device))
+                return graph
+        if len(self.graphs) < MOST_GRAPHS:
+            return self.new_graph(form, batch)
+        if not self.has_said_full:
+            warn_here(f"--cuda-graphs has its {MOST_GRAPHS} graphs, but {change} still varies; the rest run eagerly")
+        self.has_said_full = True
+        return None
 
-    def new_graph(self, key: Any, batch: Any) -> "Graph | None":
-        if len(self.graphs) == MOST_GRAPHS:
-            if not self.has_said_full:
-                cause = first_change(dict(next(reversed(self.graphs))), dict(key))
-                warn_here(f"--cuda-graphs has its {MOST_GRAPHS} graphs, but {cause} still varies; the rest run eagerly")
-            self.has_said_full = True
-            return None
-        try:
-            self.screen(batch)
-            expected = trial(self.net, self.net, batch, self.device)  # compiling must be over before the capture
-        except ChangesItself:
-            if self.just_changed_itself:
-                raise
-            self.just_changed_itself = True  # it may only be filling a cache, which one eager pass settles
-            return None
-        self.just_changed_itself = False
-        graph = Graph(self.net, self.recorder, batch)
-        self.check(graph, batch, expected)
-        self.graphs[key] = graph
-        return graph
+    def describe(self, leaf: Any) -> str:
+        if isinstance(leaf, Tensor) and is_dense(leaf) and leaf.device == self.device and not leaf.requires_grad:
+            return f"{leaf.shape} {leaf.stride()} {leaf.dtype}"
+        if isinstance(leaf, checks.PLAIN):
+            return repr(leaf)
+        raise NoGraph(f"the batch holds a {type(leaf).__name__} that a graph cannot take in")
 
-    def screen(self, batch: Any) -> None:
-        for leaf in leaves(batch):
-            is_input = isinstance(leaf, Tensor) and is_dense(leaf) and leaf.device == self.device
-            if not isinstance(leaf, PLAIN) and (not is_input or leaf.requires_grad):
-                raise NoGraph(f"the batch holds a {type(leaf).__name__} that a graph cannot take in")
+    def new_graph(self, form: Any, batch: Any) -> "Graph | None":
         for name, parameter in self.net.named_parameters():
             if not is_dense(parameter):
                 raise NoGraph(f"{name} is a {type(parameter).__name__}, not an ordinary parameter")
         if any(isinstance(module, nn.RNNBase) for module in self.net.modules()):
             raise NoGraph("an nn.LSTM, nn.GRU or nn.RNN would move its weights during the capture")
-        if WORLD_SIZE > 1:
-            with torch.compiler.set_stance("force_eager"), NoCollectives():
-                trial(self.net, self.net, batch, self.device)
+        try:
+            if WORLD_SIZE > 1:
+                with torch.compiler.set_stance("force_eager"), NoCollectives():
+                    trial(self.net, self.net, batch, self.device)
+            expected = trial(self.net, self.net, batch, self.device)  # compiling must be over before the capture
+        except checks.ChangesItself:
+            if self.just_changed_itself:
+                raise
+            self.just_changed_itself = True  # it may only be filling a cache, which one eager pass settles
+            return None
+        self.just_changed_itself = False
+        graph = Graph(self.net, self.recorder, form, batch)
+        self.check(graph, batch, expected)
+        self.graphs.insert(0, graph)
+        return graph
 
     def check(self, graph: "Graph", batch: Any, expected: dict[str, Any]) -> None:
-        may_be_recompiled = hasattr(self.net, "_orig_mod") and len(self.graphs) > 1
-        slack = RECOMPILED_SLACK if may_be_recompiled else 0
-        name = first_difference(expected, trial(graph, self.net, batch, self.device), slack)
+        slack = RECOMPILED_SLACK if hasattr(self.net, "_orig_mod") and len(self.graphs) > 1 else 0
+        name = checks.first_difference(expected, trial(graph, self.net, batch, self.device), slack)
         if name:
-            problem = f"{name} differs from an eager pass's, as if it depends on Python that a graph skips"
             unchecked = graph.uses - graph.last_checked - 1
-            if unchecked:
-                problem += f"; the {unchecked} replays since the last check may have been wrong too"
-            raise NoGraph(problem)
+            doubt = f"; the {unchecked} replays since the last check may have been wrong too" if unchecked else ""
+            raise NoGraph(f"{name} differs from an eager pass's, as if it depends on Python that a graph skips{doubt}")
         graph.last_checked = graph.uses
 
 
 class Graph:
-    """The forward and backward passes for one form of batch and model, as a function of the batch."""
+    """The forward and backward passes for one form of batch and one state of the model, as a function of the batch."""
 
-    def __init__(self, net: nn.Module, recorder: Recorder, batch: Any) -> None:
+    def __init__(self, net: nn.Module, recorder: Recorder, form: Any, batch: Any) -> None:
+        self.form = form
+        self.snapshot = checks.Snapshot(net, recorder.device)
         self.uses = 1
         self.last_checked = 0
-        self.last_replay: Callable[[], Any] = lambda: None  # a weak reference to its node in autograd's graph
-        self.kept = contents_of(net)  # no address or id in the key may be given to something else
         batch = map_results(Tensor.clone, batch)
         self.inputs = tensors_in(batch)
+        # New parameters on the same memory. DDP ties the real ones to the default stream, which spoils a capture.
+        reals = net.named_parameters()
+        aliases: dict[str, Tensor] = {name: nn.Parameter(real.detach(), real.requires_grad) for name, real in reals}
 
-        with undoing(net, recorder.device), with_aliases(net), recorder.warming_up():
-            with buffers_in_place(net):
-                loss = net(batch)["loss"]
-            gradients_of(net, loss)
+        with undoing(net, recorder.device), recorder.warming_up(), buffers_in_place(net):
+            gradients_of(aliases, torch.func.functional_call(net, aliases, (batch,))["loss"])
 
-        with undoing(net, recorder.device), with_aliases(net):
+        with undoing(net, recorder.device):
             with recorder.recording() as self.forward_graph, buffers_in_place(net):
-                self.output = net(batch)
-            loss = self.output["loss"]
-            self.upstream = torch.ones_like(loss)
+                self.output = torch.func.functional_call(net, aliases, (batch,))
+            self.upstream = torch.ones_like(self.output["loss"])
             with recorder.recording() as self.backward_graph:
-                gradients = gradients_of(net, loss, self.upstream)
+                gradients = gradients_of(aliases, self.output["loss"], self.upstream)
 
         self.parameters = [net.get_parameter(name) for name in gradients]
         self.gradients = list(gradients.values())
-        parts = parts_of([loss, self.output])
+        parts = checks.parts_of([self.output["loss"], self.output])
         self.outputs = {id(part): part for part in parts if isinstance(part, Tensor)}  # each once, the loss first
 
     def __call__(self, batch: Any) -> Any:
         for own, given in zip(self.inputs, tensors_in(batch), strict=True):
             own.copy_(given)
-        copies = Replay.apply(self, *self.parameters)
-        self.last_replay = weakref.ref(copies[0].grad_fn)
-        copy_of = dict(zip(self.outputs, copies, strict=True))
+        copy_of = dict(zip(self.outputs, Replay.apply(self, *self.parameters), strict=True))
         return map_results(lambda tensor: copy_of[id(tensor)], self.output)
-
-    def awaits_backward(self) -> bool:
-        node = self.last_replay()
-        return node is not None and node.graph is not None
 
 
 class Replay(torch.autograd.Function):
@@ -244,20 +220,6 @@ class Replay(torch.autograd.Function):
         return None, *torch._foreach_mul(graph.gradients, 1)  # copies them all in a kernel or two
 
 
-@contextmanager
-def with_aliases(net: nn.Module) -> Iterator[None]:
-    """New parameters on the same memory. DDP ties the real ones to the default stream, which spoils a capture."""
-    aliases = {id(real): nn.Parameter(real.detach(), real.requires_grad) for real in net.parameters()}
-    stores = [(module._parameters, dict(module._parameters)) for module in net.modules()]
-    for store, reals in stores:
-        store.update({name: aliases[id(real)] for name, real in reals.items() if real is not None})
-    try:
-        yield
-    finally:
-        for store, reals in stores:
-            store.update(reals)
-
-
 class NoCollectives(TorchDispatchMode):
     """Raises before one starts: the other ranks do not run this rank's extra passes."""
 
@@ -275,9 +237,8 @@ def explain(error: BaseException) -> str:
         error = error.__context__
     cause = str(error) if isinstance(error, NoGraph) else briefly(error)
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        path = Path(frame.filename)
-        if path.parent == Path(__file__).parents[3]:
-            return f"{cause} (at {path.name}:{frame.lineno})"
+        if Path(frame.filename).parent == Path(__file__).parents[3]:
+            return f"{cause} (at {Path(frame.filename).name}:{frame.lineno})"
     return cause
 
 
