@@ -14,6 +14,7 @@ from harness import TESTS, Fork, assert_same_run, assert_same_state, start_nodes
 
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 PROCESSES = [0, 2]
+USUAL = "--adam --extras"  # tests with the same flags share their unbroken run
 ONE_RECORD = "--log-every 30 --eval-every 0 --save-every 0"
 
 
@@ -41,7 +42,7 @@ torch.cuda.set_sync_debug_mode = set_sync_debug_mode
 def train_without_waits(fork, flags, processes):
     """A wait for the GPU is an error in steps 6 to 15."""
     append(fork, "model.py", WAITS_ARE_ERRORS)
-    output = fork.train(f"{flags} --adam --extras {ONE_RECORD}", processes, FAULT="forbid_sync:5:0")
+    output = fork.train(f"{flags} {USUAL} {ONE_RECORD}", processes, FAULT="forbid_sync:5:0")
     assert "waits: error" in output and "waits: default" in output
     return output
 
@@ -61,7 +62,7 @@ def test_a_gpu_agrees_with_the_cpu(fork, unbroken, device, processes):
 
 @pytest.mark.parametrize("processes", PROCESSES)
 def test_dropout_on_a_gpu_resumes_exactly(fork, unbroken, device, processes):
-    flags = f"--device {device} --adam"
+    flags = f"--device {device} {USUAL}"
     fork.train(flags, processes, FAULT="kill:13:0", code=None)
     fork.train(flags, processes)
     assert_same_run(fork, unbroken(flags, processes))
@@ -95,7 +96,7 @@ Sequences.__getitem__ = get_on_device
 
 
 def test_data_may_live_on_the_gpu(fork, unbroken, device):
-    flags = f"--device {device} --adam"
+    flags = f"--device {device} {USUAL}"
     append(fork, "data.py", EXAMPLES_ON_THE_DEVICE)
     fork.train(flags, PLACE=device)
     assert_same_run(fork, unbroken(flags))
@@ -194,10 +195,10 @@ def replays(fork):
 
 
 @pytest.mark.parametrize("processes", PROCESSES)
-@pytest.mark.parametrize("amp", ["off", "bf16", "fp16"])
+@pytest.mark.parametrize("amp", ["", " --amp bf16", " --amp fp16"])
 def test_graphs_train_as_eager_passes_do(with_graphs, unbroken, device, processes, amp):
     """With dropout, buffers, the EMA, and five micro-batches of two shapes in a step."""
-    flags = f"--device {device} --amp {amp} --adam --extras"
+    flags = f"--device {device} {USUAL}{amp}"
     assert not complaints(with_graphs.train(f"{flags} --cuda-graphs", processes))
     assert replays(with_graphs) > 30 * (3 if processes else 5)
     assert_same_run(with_graphs, unbroken(flags, processes))
@@ -222,11 +223,11 @@ def test_graphs_stay_on_when_a_second_shape_is_compiled(with_graphs, device):
 
 @pytest.mark.parametrize("processes", [0, 3])  # two would hide a change in the order of DDP's sums
 def test_graphs_resume_exactly(with_graphs, device, processes):
-    flags = f"--device {device} --adam --extras --decay-fraction 0 --cuda-graphs"
-    with_graphs.train(f"{flags} --out-dir unbroken", processes)
-    with_graphs.train(f"{flags} --steps 10", processes)
+    flags = f"--device {device} {USUAL} --keep 6 --cuda-graphs"
+    with_graphs.train(flags, processes)
+    whole = with_graphs.go_back_to(10)
     assert not complaints(with_graphs.train(flags, processes))
-    assert_same_state(with_graphs.checkpoint(), with_graphs.checkpoint(run="unbroken"))
+    assert_same_state(with_graphs.checkpoint(), whole.checkpoint())
 
 
 def test_graphs_may_be_turned_on_and_off_at_a_resume(with_graphs, unbroken, device):

@@ -1,5 +1,6 @@
 """What a graph freezes of a model, and trial passes that leave no trace."""
 
+import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -91,7 +92,7 @@ def is_plain(value: Any) -> bool:
 def is_constant(value: Any, device: torch.device) -> bool:
     """A few numbers on the host, which a kernel takes by value, in a tensor, an array or a dataclass with slots."""
     if isinstance(value, np.ndarray) or (isinstance(value, Tensor) and value.is_cpu and device.type != "cpu"):
-        return np.prod(value.shape) <= LONGEST_WATCHED
+        return math.prod(value.shape) <= LONGEST_WATCHED
     return bool(field_names(value)) and not hasattr(value, "__dict__")
 
 
