@@ -137,7 +137,7 @@ class Fork:
     def __init__(self, folder, task=TESTS / "task", base=BASE):
         self.folder, self.run_dir, self.base, self.jobs = folder, folder / "run", base, []
         folder.mkdir(exist_ok=True)
-        for path in (ROOT / "train.py", ROOT / "log_utils.py", task / "model.py", task / "data.py"):
+        for path in (*ROOT.glob("train*.py"), ROOT / "log_utils.py", task / "model.py", task / "data.py"):
             shutil.copy(path, folder)
         for package in packages():
             shutil.copytree(package, folder / package.name, dirs_exist_ok=True)
