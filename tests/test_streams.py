@@ -1,11 +1,17 @@
 """The stream classes by themselves. The ranks of a job are played one after another, in this process."""
 
+import atexit
 import io
 import json
+import os
 import random
 import shutil
+import time
+import zlib
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import count, islice
 from pathlib import Path
 
@@ -18,10 +24,14 @@ from plumbing.data.sources import CATCHING_UP, Loaded, Loading
 from plumbing.data.streams import TrainingStream, ValidationStream, probe, training, validation
 from plumbing.data.streams.lanes import count_lanes
 from plumbing.job.scope import Scope
+from plumbing.job.workers import where_it_is_read
 
 data = import_file(TESTS / "streams/data.py")
+data.need = pytest.importorskip
+RELEASED = TESTS / "streams/released"  # what release c259f36 stored in mid-stream, and what it went on to read
 KINDS = [kind for kind in data.KINDS if kind not in ("endless", "list")]
 WITH_EXACT_STATE = ["stateful", "jsonl", "parquet", "map", "batched_map", "filter", "interleave", "mixture"]
+WITH_EXACT_STATE += ["indices"]
 
 
 @pytest.fixture(autouse=True)
@@ -36,6 +46,13 @@ def shards(tmp_path_factory):
     """Four shards of 120 examples."""
     folder = tmp_path_factory.mktemp("shards")
     data.write_shards(folder, [120] * 4)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def ragged(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ragged")
+    data.write_shards(folder, [40, 3, 1, 38])
     return folder
 
 
@@ -70,7 +87,8 @@ def train(build, steps, after=None, ranks=1, **settings):
             patch.setattr(training, "RANK", rank)
             random.seed()  # what was drawn before must not matter
             stream = TrainingStream(build(), loading(**settings))
-            stream.first(3 + 20 * rank)
+            if not stream.loading.workers:
+                stream.first(3 + 20 * rank)
             if after.state:
                 stream.load_state_dict(after.state)
             for loaded in stream.read(len(after.batches), examples, steps):
@@ -107,6 +125,23 @@ def builder(kind, folder):
     return lambda: data.KINDS[kind](folder)
 
 
+class Numbered:
+    """Shards of these sizes, without files."""
+
+    def __init__(self, sizes, ranges=None):
+        self.ranges = ranges or [range(sum(sizes[:n]), sum(sizes[: n + 1])) for n in range(len(sizes))]
+        self.num_shards = len(self.ranges)
+
+    def __len__(self):
+        return sum(map(len, self.ranges))
+
+    def shard(self, num_shards, index):
+        return Numbered(None, self.ranges[index::num_shards])
+
+    def __iter__(self):
+        return ({"number": number} for numbers in self.ranges for number in numbers)
+
+
 def expected_numbers(kind, total):
     return [number for number in range(total) if kind != "filter" or number % 3]
 
@@ -115,40 +150,31 @@ def expected_numbers(kind, total):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_an_epoch_has_each_example_once_whoever_reads_it(kind, shards, capsys):
-    expected = expected_numbers(kind, 480)
-    build, steps = builder(kind, shards), len(expected) // 20
-    alone = train(build, steps, batch_size=20, micro_batch_size=10)
-    assert sorted(numbers(alone.batches)) == expected
-    together = train(build, steps, ranks=2, workers=2, batch_size=20, micro_batch_size=10)
-    assert together.batches == alone.batches
+def test_an_epoch_has_each_example_once_whoever_reads_it_and_however_often_it_resumes(kind, shards, capsys):
+    build, expected = builder(kind, shards), expected_numbers(kind, 480)
+    settings = {"batch_size": 20, "micro_batch_size": 10}
+    epoch = len(expected) // 20
+    later = 0 if kind == "generator" else 7  # steps of the next epoch
+    alone = train(build, epoch + later, **settings)
+    assert sorted(numbers(alone.batches[: 2 * epoch])) == expected
+
+    run = train(build, 1, **settings)
+    run = train(build, 14, run, ranks=2, workers=2, **settings)
+    run = train(build, epoch + later // 2 - run.steps, run, workers=2, **settings)
+    run = train(build, alone.steps - run.steps, run, ranks=2, **settings)
+    assert run.batches == alone.batches
+    assert run.epoch == alone.epoch == (alone.steps / epoch if later else None)
     said = capsys.readouterr().out
     assert "warning" not in said
     assert ("again up to its place" in said) == (kind not in WITH_EXACT_STATE)
 
 
-@pytest.mark.parametrize("kind", KINDS)
-def test_a_resume_goes_on_exactly_with_other_ranks_and_workers(kind, shards, capsys):
-    build = builder(kind, shards)
-    settings = {"batch_size": 14, "micro_batch_size": 7}
-    last = 2 if kind == "generator" else 30  # into a later epoch, where there is one
-    run = train(build, 1, **settings)
-    run = train(build, 21, run, ranks=2, **settings)
-    run = train(build, last, run, workers=2, **settings)
-    run = train(build, 10, run, **settings)
-    whole = train(build, run.steps, **settings)
-    assert run.batches == whole.batches
-    assert run.epoch == whole.epoch
-    assert "warning" not in capsys.readouterr().out
-
-
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "generator"])
-def test_validation_has_each_example_once_whoever_reads_it(kind, tmp_path):
-    data.write_shards(tmp_path, [40, 3, 1, 38])
-    alone = validate(builder(kind, tmp_path))
+def test_validation_has_each_example_once_whoever_reads_it(kind, ragged):
+    alone = validate(builder(kind, ragged))
     assert sorted(numbers(alone.values())) == expected_numbers(kind, 82)
-    assert validate(builder(kind, tmp_path), ranks=3, workers=1) == alone
-    assert validate(builder(kind, tmp_path), ranks=9) == alone
+    assert validate(builder(kind, ragged), ranks=3, workers=1) == alone
+    assert validate(builder(kind, ragged), ranks=9) == alone
 
 
 @pytest.mark.parametrize("kind", ["shuffle", "shuffled_tar"])
@@ -225,12 +251,22 @@ def test_a_resume_of_a_hugging_face_stream_does_not_map_the_past(tmp_path):
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_a_resume_without_state_shows_that_it_moves(workers, monkeypatch, capsys):
-    monkeypatch.setattr(training, "SECONDS_BETWEEN_SIGNS", 0)
-    stream = TrainingStream(Counting([]), loading(workers=workers))
+def test_a_resume_without_state_shows_that_it_moves(workers, tmp_path, monkeypatch, capsys):
+    class Gated(Counting):
+        def __iter__(self):
+            for item in super().__iter__():
+                while item["number"] == 100 and not (tmp_path / "open").exists():
+                    time.sleep(0.01)
+                yield item
+
+    monkeypatch.setattr(training, "SECONDS_BETWEEN_LINES", 0)
+    stream = TrainingStream(Gated([]), loading(workers=workers))
     stream.load_state_dict(train(lambda: Counting([]), 20).state)
-    *signs, first, _ = filter(None, stream.read(40, 240, 1))
-    assert len(signs) >= 10 and set(signs) == {CATCHING_UP}
+    messages = filter(None, stream.read(40, 240, 1))
+    assert next(messages) == CATCHING_UP
+    (tmp_path / "open").touch()
+    *signs, first, _ = messages
+    assert set(signs) <= {CATCHING_UP}
     assert numbers([first.batch]) == list(range(240, 246))
     assert "up to its place: " in capsys.readouterr().out
 
@@ -277,7 +313,11 @@ def test_a_state_that_cannot_be_trusted_still_resumes_exactly(kind, capsys):
 
 @pytest.mark.parametrize(
     ("shards", "cuts", "lanes"),
-    [(1, 8, 1), (3, 8, 2), (8, 8, 8), (7, 1, 7), (10, 1, 5), (10, 4, 4), (1024, 1, 8), (1024, 8, 64), (1024, 128, 128)],
+    [
+        *[(1, 8, 1), (3, 8, 3), (7, 1, 7), (10, 4, 10), (12, 4, 12)],  # few shards end together
+        *[(34, 1, 17), (20, 8, 8), (20, 32, 16)],
+        *[(1024, 1, 8), (1024, 8, 64), (1024, 128, 128)],
+    ],
 )
 def test_the_number_of_lanes(shards, cuts, lanes):
     assert count_lanes(shards, cuts) == lanes
@@ -298,12 +338,63 @@ def test_many_shards_are_all_read_before_one_comes_again(tmp_path):
     assert sorted(seen[:576]) == sorted(seen[576:]) == list(range(576))
 
 
+@pytest.mark.parametrize(("size", "micro", "ranks"), [(32, 24, 2), (32, 24, 1), (16, 7, 3), (25, 6, 2)])
+def test_lanes_advance_evenly_where_the_last_micro_batch_is_short(size, micro, ranks, capsys):
+    def build():
+        return Numbered([200] * 60)
+
+    settings = {"batch_size": size, "micro_batch_size": micro}
+    run = train(build, 12000 // size, **settings)
+    assert len(set(numbers(run.batches))) >= 0.99 * 12000
+    cuts = -(-size // micro)
+    for start in range(0, len(run.batches), cuts):
+        assert sorted(map(len, run.batches[start : start + cuts])) == [size % micro, *[micro] * (cuts - 1)]
+    assert train(build, 25, train(build, 35, **settings), ranks, **settings).batches == run.batches[: 60 * cuts]
+    assert "warning" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("count", "cuts"), [(3, 2), (3, 8), (5, 4), (11, 1), (14, 4)])
+def test_a_few_shards_of_one_length_are_covered_by_one_epoch(count, cuts, capsys):
+    run = train(lambda: Numbered([120] * count), 24 * count // cuts, ranks=2, batch_size=5 * cuts, micro_batch_size=5)
+    assert sorted(numbers(run.batches)) == list(range(120 * count))
+    assert run.epoch == 1
+    assert "warning" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("epochs", [1, 2])  # the first look at the epoch may come late
+@pytest.mark.parametrize(
+    ("sizes", "cause"),
+    [
+        ([1000, 1000, 1000, 100], "its 4 shards differ in length, and are read in 4 lanes; write a multiple of 4"),
+        (
+            [1000, 1000, 900, 900],
+            "its 4 shards differ in length, and are read in 4 lanes; write a multiple of 4",
+        ),  # 2.6% is lost
+        ([1000, 1000, 940, 940], ""),  # 1.5%
+        ([100] * 17, "its 17 shards do not divide evenly among 4 lanes; write a multiple of 4"),
+    ],
+)
+def test_an_epoch_that_loses_two_percent_says_why_and_is_not_called_whole(sizes, cause, epochs, capsys):
+    run = train(lambda: Numbered(sizes), epochs * sum(sizes) // 20, batch_size=20, micro_batch_size=5)
+    said = capsys.readouterr().out
+    assert cause in said and ("warning: an epoch misses over 2%" in said) == bool(cause)
+    covered = len(set(numbers(run.batches))) / sum(sizes)
+    assert run.epoch == (2 if covered == 1 else covered)
+    assert epochs == 2 or (covered <= 0.98) == bool(cause)
+
+
+def test_shards_that_are_too_short_for_their_lanes_are_named(capsys):
+    run = train(lambda: Numbered([15] * 8), 12, batch_size=10, micro_batch_size=10)
+    assert run.epoch == len(set(numbers(run.batches))) / 120 < 0.98
+    assert "its 8 shards are too short for whole micro-batches in 8 lanes" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize("kind", ["tar", "stateful"])
 def test_the_examples_of_short_and_long_shards_come_equally_often(kind, tmp_path, capsys):
     data.write_shards(tmp_path, [230, 1, 0, 9])
     build = builder(kind, tmp_path)
     early = train(build, 15, micro_batch_size=3)
-    assert "so unequal" in capsys.readouterr().out
+    assert "differ in length" in capsys.readouterr().out
     seen = Counter(numbers(train(build, 12 * 20 - 15, early, micro_batch_size=3).batches))
     assert seen == dict.fromkeys(range(240), 12)
 
@@ -376,6 +467,108 @@ def test_skip_take_and_repeat_keep_their_meaning(tmp_path):
     assert set(numbers(train(lambda: whole.repeat(None), 3).batches)) == set(range(30))
 
 
+def from_a_list(shards):
+    rows = pytest.importorskip("datasets").Dataset.from_dict({"number": list(range(120))})
+    return rows.to_iterable_dataset(num_shards=shards)
+
+
+SPLITS = {
+    "skip": lambda whole: (whole.skip(24), whole.take(24)),
+    "take": lambda whole: (whole.take(96), whole.skip(96)),
+    "shuffled_again": lambda whole: (whole.skip(24).shuffle(seed=5, buffer_size=30), whole.take(24)),
+    "indices": lambda whole: (
+        whole.filter(lambda _, index: index >= 24, with_indices=True),
+        whole.filter(lambda _, index: index < 24, with_indices=True),
+    ),
+}
+
+
+@pytest.mark.parametrize("count", [1, 4])
+@pytest.mark.parametrize("split", SPLITS)
+def test_a_held_out_part_of_a_shuffled_stream_stays_held_out(split, count):
+    train_set, val_set = SPLITS[split](from_a_list(count).shuffle(seed=0, buffer_size=60))
+    held_out = [item["number"] for item in val_set]
+    assert numbers(validate(lambda: val_set).values()) == held_out
+    seen = numbers(train(lambda: train_set, 14, train(lambda: train_set, 10), workers=1).batches)
+    assert Counter(seen) == {number: 3 for number in range(120) if number not in held_out}
+    assert (seen[:96] != seen[96:192]) == (split == "shuffled_again")
+
+
+def test_a_held_out_slice_of_a_shuffled_webdataset_stays_held_out(ragged):
+    def part(*bounds):
+        return data.web(ragged).shuffle(50, seed=3).slice(*bounds).map(data.from_tar)
+
+    held_out = [item["number"] for item in part(22)]
+    assert numbers(validate(lambda: part(22)).values()) == held_out
+    seen = numbers(train(lambda: part(22, None), 15).batches)
+    assert Counter(seen) == {number: 3 for number in range(82) if number not in held_out}
+
+
+def test_indices_count_through_the_whole_stream(shards):
+    batches = train(builder("indices", shards), 50, ranks=2).batches
+    batches += validate(builder("indices", shards), ranks=2).values()
+    assert all(number == index for batch in batches for number, index, _ in batch)
+
+
+DRAWN = {
+    "resampled": lambda folder: data.web(folder, resampled=True).shuffle(5).map(data.from_tar),
+    "with_epoch": lambda folder: DRAWN["resampled"](folder).with_epoch(50),
+    "mixture": lambda folder: data.web_mixture(folder, [0.75, 0.25]),
+    "endless_mixture": lambda folder: data.web_mixture(folder, [0.75, 0.25], resampled=True),
+    "mixture_in_a_pipeline": lambda folder: data.need("webdataset").DataPipeline(DRAWN["endless_mixture"](folder)),
+}
+
+
+@pytest.mark.parametrize("kind", DRAWN)
+def test_a_webdataset_that_draws_at_random_is_split_and_exact(kind, tmp_path, monkeypatch, capsys):
+    def note(sample):
+        with open(tmp_path / "read", "a") as file:
+            file.write(".")
+        return {"number": int(sample["cls"])}
+
+    def build():
+        return DRAWN[kind](tmp_path)
+
+    data.write_shards(tmp_path, [30, 30, 30, 20] * 2)
+    monkeypatch.setattr(data, "from_tar", note)
+    run = train(build, 100, ranks=2, workers=2)
+    assert len((tmp_path / "read").read_text()) < 1.5 * 1200
+    assert train(build, 30, train(build, 30)).batches == run.batches[:120]
+    assert "warning" not in capsys.readouterr().out
+    if "mixture" in kind:
+        from_first = [number % 110 in [*range(30), *range(60, 90)] for number in numbers(run.batches)]
+        assert sum(from_first) / 1200 == pytest.approx(0.75, abs=0.05)
+    else:
+        assert set(numbers(run.batches)) == set(range(220))
+
+
+def test_a_resampled_validation_stream_has_its_length_and_repeats(shards, capsys):
+    alone = validate(lambda: DRAWN["with_epoch"](shards))
+    assert len(numbers(alone.values())) == 50
+    assert validate(lambda: DRAWN["with_epoch"](shards), ranks=2) == alone
+    assert "warning" not in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("group", [500, 16000])
+def test_an_open_parquet_file_is_not_held_in_memory(group, tmp_path):
+    arrow, parquet = pytest.importorskip("pyarrow"), pytest.importorskip("pyarrow.parquet")
+    columns = {"number": range(16000), "filling": [os.urandom(2048) for _ in range(16000)]}  # 31 MiB
+    parquet.write_table(arrow.table(columns), tmp_path / "0.parquet", row_group_size=group)
+    dataset, held, before = data.KINDS["parquet"](tmp_path), [], arrow.total_allocated_bytes()
+    for loaded in TrainingStream(dataset, loading(200, 200)).read(0, 0, 80):
+        assert numbers([loaded.batch]) == list(range(200 * len(held), 200 * len(held) + 200))
+        held.append(arrow.total_allocated_bytes() - before)
+    assert max(held) < 16 * 2**20
+
+
+@pytest.mark.parametrize("options", [{"columns": ["number"]}, {"filters": [("number", ">", 8)]}, {"batch_size": 2}])
+def test_the_options_of_a_parquet_stream_hold(options, ragged, tmp_path):
+    data.KINDS["parquet"](ragged)  # it switches the library's requests off
+    options |= {"data_files": list(data.files(ragged, "parquet")), "split": "train", "cache_dir": str(tmp_path)}
+    dataset = data.need("datasets").load_dataset("parquet", streaming=True, **options)
+    assert numbers(validate(lambda: dataset).values()) == list(range(9 if "filters" in options else 0, 82))
+
+
 def test_a_slice_of_a_webdataset_keeps_its_meaning(shards):
     assert numbers(validate(lambda: data.KINDS["tar"](shards).slice(8), ranks=2).values()) == list(range(8))
 
@@ -390,8 +583,7 @@ def test_validation_stops_where_the_whole_interleaved_stream_does(tmp_path):
 
 @pytest.mark.parametrize("splitter", ["single_node_only", "split_by_node"])
 def test_webdataset_does_not_split_by_rank_a_second_time(splitter, shards, monkeypatch):
-    import webdataset
-
+    webdataset = pytest.importorskip("webdataset")
     monkeypatch.setenv("RANK", "1")
     monkeypatch.setenv("WORLD_SIZE", "2")
     dataset = data.web(shards, nodesplitter=getattr(webdataset, splitter)).map(data.from_tar)
@@ -405,18 +597,127 @@ def test_row_groups_can_be_the_shards(tmp_path):
     assert sorted(numbers(run.batches)) == list(range(84))
 
 
-def test_validating_again_and_again_leaves_nothing_open(shards):
-    stream = ValidationStream(data.KINDS["sharded"](shards), loading(workers=2), "val")
+# Who reads, and what is left behind
+
+
+class OnFirstUse:
+    """A forked process would lack the pool's thread."""
+
+    def __init__(self, path):
+        self.path = path
+
+    @cached_property
+    def tools(self):
+        with open(self.path.with_suffix(".pids"), "a") as file:
+            print(os.getpid(), file=file)
+        return ThreadPoolExecutor(1)
+
+    def __len__(self):
+        return self.tools.submit(int, 60).result()
+
+    def state_dict(self):
+        return {"length": len(self)}
+
+    def load_state_dict(self, state):
+        pass
+
+    def __iter__(self):
+        return iter(self.shard(1, 0))
+
+    def shard(self, num_shards, index):
+        return [{"number": number} for number in range(len(self))[index::num_shards] if index < 2]
+
+
+def test_with_workers_this_process_never_reads(tmp_path):
+    dataset = OnFirstUse(tmp_path / "readers")
+    run = train(lambda: dataset, 2, train(lambda: dataset, 3, workers=2), workers=2)
+    assert sorted(numbers(run.batches)) == list(range(60)) and run.epoch == 1
+    assert sorted(numbers(validate(lambda: dataset, workers=2).values())) == list(range(60))
+    assert str(os.getpid()) not in (tmp_path / "readers.pids").read_text().split()
+
+
+def test_a_worker_takes_nothing_from_a_generator(tmp_path):
+    (tmp_path / "lines").write_text("".join(f"{number}\n" for number in range(200)))
+    with open(tmp_path / "lines", "rb", buffering=0) as file:
+        stream = TrainingStream(({"number": int(line)} for line in file), loading(100, 100, workers=1))
+        first = where_it_is_read("it", 1, lambda: stream.first(150))
+        assert [item["number"] for item in first] == list(range(len(first))) and len(first) >= 100
+        with pytest.raises(SystemExit, match="ended after 200 examples"):
+            list(stream.read(0, 0, 3))
+
+
+@pytest.mark.parametrize("name", ["training", "val"])
+@pytest.mark.parametrize("fatal", [0, 50])  # in the first look, and later
+def test_a_dead_worker_is_blamed_on_its_own_stream(name, fatal):
+    class Dying:
+        def __iter__(self):
+            return ({"number": os._exit(3) if number == fatal else number} for number in range(99))
+
+    with pytest.raises(SystemExit, match=f"for the {name} stream exited with code 3"):
+        train(Dying, 9, workers=1) if name == "training" else validate(Dying, workers=1)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_reading_again_and_again_leaves_nothing_open(workers, shards):
+    class Holding(data.Sharded):
+        def __iter__(self):
+            with open(self.paths[0]):
+                yield from super().__iter__()
+
+    def left():
+        return psutil.Process().children(), psutil.Process().num_fds(), atexit._ncallbacks()
+
+    dataset = Holding(data.files(shards, "jsonl")[:2])
+    dataset.num_shards = 2
+    stream = ValidationStream(dataset, loading(workers=workers), "val")
     first = list(filter(None, stream.read()))
-    children, open_files = psutil.Process().children(), psutil.Process().num_fds()
-    for _ in range(5):
+    before = left()
+    feeds = []
+    for _ in range(4):
         assert list(filter(None, stream.read())) == first
-        next(stream.read())  # given up
-    assert psutil.Process().children() == children
-    assert psutil.Process().num_fds() < open_files + 10
+        feeds += [stream.read(), TrainingStream(dataset, loading(workers=workers)).read(0, 0, 99)]
+        for feed in feeds[-2:]:
+            next(filter(None, feed))
+            feed.close()
+    children, files, callbacks = left()
+    assert children == before[0] and files <= before[1] + 2 * workers and callbacks == before[2]
+
+
+def test_an_interrupted_read_leaves_the_places_valid():
+    class Interrupted(CountingWithState):
+        def __iter__(self):
+            for item in super().__iter__():
+                if item["number"] == 140:
+                    raise KeyboardInterrupt
+                yield item
+
+    stream, batches = TrainingStream(Interrupted([]), loading()), []
+    feed = stream.read(0, 0, 99)
+    for loaded in islice(feed, 22):
+        stream.trained_on(loaded)
+        batches.append(loaded.batch)
+    with pytest.raises(KeyboardInterrupt):
+        list(feed)
+    feed.close()
+    assert stream.epoch(132) is None
+    resumed = train(lambda: CountingWithState([]), 4, Run(batches, 11, through_a_file(stream.state_dict())))
+    assert numbers(resumed.batches) == list(range(180))
 
 
 # Changes at a resume
+
+
+@pytest.mark.parametrize("kind", ["plain", "parquet", "shuffle", "mixture", "indices", "shuffled_tar", "mixed_tar"])
+def test_a_released_state_goes_on_as_the_release_would(kind, shards, capsys):
+    stored = json.loads((RELEASED / "states.json").read_text())[kind]
+    settings = {"batch_size": 14, "micro_batch_size": 9}
+    run = train(builder(kind, shards), 20, Run([[]] * 44, 22, stored["state"]), **settings)
+    run = train(builder(kind, shards), 18, run, ranks=2, **settings)
+    assert zlib.crc32(json.dumps(run.batches[44:]).encode()) == stored["checksum"]
+    said = capsys.readouterr().out
+    assert "does not give" not in said
+    assert ("counts from 0 in each shard" in said) == (kind == "indices")
+    assert ("may fall behind" in said) == (kind not in ("plain", "mixed_tar"))
 
 
 @pytest.mark.parametrize("kind", ["plain", "stateful", "tar"])
@@ -495,23 +796,19 @@ def test_a_generator_inside_an_object_is_noticed(capsys):
     assert "differs each time" in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("kind", ["resampled", "shuffle"])
-def test_a_stream_without_a_seed_gets_a_warning(kind, tmp_path, capsys):
-    data.write_shards(tmp_path, [2] * 10)
-
+def test_a_stream_without_a_seed_gets_a_warning(tmp_path, capsys):
     def build():
-        if kind == "resampled":
-            return data.web(tmp_path, resampled=True).map(data.from_tar)
         return data.KINDS["jsonl"](tmp_path).shuffle()
 
-    train(build, 1, train(build, 1))
+    data.write_shards(tmp_path, [2] * 10)
+    settings = {"batch_size": 2, "micro_batch_size": 2}
+    train(build, 1, train(build, 1, **settings), **settings)
     said = capsys.readouterr().out
     assert said.count("warning") == said.count("differs each time") == 1
 
 
 def test_a_stream_that_splits_itself_by_rank_is_refused(shards, monkeypatch):
-    from datasets.distributed import split_dataset_by_node
-
+    split_dataset_by_node = pytest.importorskip("datasets.distributed").split_dataset_by_node
     sent = []
     monkeypatch.setattr(probe, "from_every_rank", lambda value: sent.append(value) or sent)
     TrainingStream(split_dataset_by_node(data.KINDS["jsonl"](shards), 0, 2), loading())
@@ -530,6 +827,7 @@ def damage(path):
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_damaged_shard_is_named(kind, suffix, workers, tmp_path):
     data.write_shards(tmp_path, [40] * 4)
+    pytest.importorskip("webdataset" if kind == "tar" else "datasets")
     damage(tmp_path / f"002.{suffix}")
     for read in (lambda build: train(build, 20, workers=workers), lambda build: validate(build, workers=workers)):
         with pytest.raises(
@@ -577,9 +875,25 @@ def test_a_run_trains_and_validates_on_streams(fork):
     assert "warning" not in output and "training stream" not in output
 
 
+def test_a_released_run_resumes_exactly(fork):
+    for name in ("data.py", "model.py"):
+        shutil.copy(TESTS / "streams" / name, fork.folder)
+    data.write_shards(fork.folder / "train", [100] * 8)
+    data.write_shards(fork.folder / "val", [5], first=1000)
+    shutil.copytree(RELEASED / "run", fork.run_dir)
+    flags = "--out-dir run --device cpu --kind stateful --val-kind list --steps 80 --batch-size 12 --micro-batch-size 5"
+    fork.train(
+        "--lr 0.05 --warmup-steps 3 --log-every 40 --eval-every 0 --save-every 40 --amp off --workers 2", base=flags
+    )
+    assert (fork.folder / "seen.txt").read_text().endswith((RELEASED / "seen.txt").read_text())
+    assert fork.records()[-1]["train/loss"] == pytest.approx(0.00188306, rel=1e-4)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", ["plain", "map", "shuffle"])
 def test_a_killed_run_resumes_exactly_and_on_other_processes(kind, fork, tmp_path):
+    if kind != "plain":
+        pytest.importorskip("datasets")
     flags = f"{SHORT} --kind {kind}"
     whole = prepared(Fork(tmp_path / "whole"))
     assert "warning" not in whole.train(flags)
@@ -600,6 +914,7 @@ def test_a_killed_run_resumes_exactly_and_on_other_processes(kind, fork, tmp_pat
 
 @pytest.mark.slow
 def test_a_killed_job_of_several_processes_resumes_bit_for_bit(fork, tmp_path):
+    pytest.importorskip("webdataset")
     flags = f"{SHORT} --kind shuffled_tar --workers 1 --background-saves false"
     whole = prepared(Fork(tmp_path / "whole"), [96, 96])
     whole.train(flags, 3)
@@ -619,6 +934,7 @@ def test_a_long_way_to_the_place_is_not_taken_for_a_hang(fork):
 
 @pytest.mark.slow
 def test_a_damaged_shard_saves_and_the_mended_one_goes_on(fork, tmp_path):
+    pytest.importorskip("webdataset")
     flags = f"{SHORT} --kind tar --workers 1"
     whole = prepared(Fork(tmp_path / "whole"))
     whole.train(flags, 2)
@@ -652,6 +968,6 @@ def test_processes_that_split_the_stream_themselves_are_refused(fork):
 
 @pytest.mark.slow
 def test_a_fork_may_delete_the_streams(fork):
-    shutil.rmtree(fork.folder / "plumbing/streams")
+    shutil.rmtree(fork.folder / "plumbing/data/streams")
     fork.train("--steps 2")
     assert "needs plumbing's streams" in prepared(fork).refusal("--out-dir other")

@@ -1,5 +1,7 @@
 """Every kind of stream, over the numbered examples in a folder of shards, as a data.py for the loop tests' model."""
 
+import functools
+import importlib.util
 import io
 import json
 import os
@@ -15,6 +17,7 @@ from torch.utils.data import IterableDataset
 
 LONGEST = 6
 EACH_ONCE = "all_exhausted_without_replacement"
+need = importlib.import_module  # a test puts pytest.importorskip here
 
 
 @dataclass
@@ -24,35 +27,33 @@ class DataConfig:
 
 
 def write_shards(folder, sizes, first=0):
-    """Consecutive numbers, in each of the three formats. Returns each shard's."""
-    import pyarrow.parquet
-
+    """Consecutive numbers, as JSONL and tar, and as Parquet if that can be written."""
     folder.mkdir(parents=True, exist_ok=True)
-    shards = []
     for index, size in enumerate(sizes):
         numbers = list(range(first, first + size))
         first += size
-        shards.append(numbers)
         stem = folder / f"{index:03d}"
         stem.with_suffix(".jsonl").write_text("".join(json.dumps({"number": n}) + "\n" for n in numbers))
-        table = pyarrow.table({"number": pyarrow.array(numbers, pyarrow.int64())})
-        pyarrow.parquet.write_table(table, stem.with_suffix(".parquet"), row_group_size=7)
+        if importlib.util.find_spec("pyarrow"):
+            table = need("pyarrow").table({"number": np.array(numbers, np.int64)})
+            need("pyarrow.parquet").write_table(table, stem.with_suffix(".parquet"), row_group_size=7)
         with tarfile.open(stem.with_suffix(".tar"), "w", format=tarfile.USTAR_FORMAT) as archive:
             for number in numbers:
                 member = tarfile.TarInfo(f"{number}.cls")
                 member.size = len(str(number))
                 archive.addfile(member, io.BytesIO(str(number).encode()))
-    return shards
 
 
 def files(folder, suffix):
-    return sorted(map(str, Path(folder).glob(f"*.{suffix}")))
+    return tuple(sorted(map(str, Path(folder).glob(f"*.{suffix}"))))
 
 
 def read_lines(paths):
+    seconds = float(os.environ.get("SECONDS_FOR_AN_EXAMPLE", 0))
     for path in paths:
         for line in Path(path).read_text().splitlines():
-            time.sleep(float(os.environ.get("SECONDS_FOR_AN_EXAMPLE", 0)))
+            if seconds:
+                time.sleep(seconds)
             yield json.loads(line)
 
 
@@ -101,31 +102,37 @@ class Endless(Bare):
             yield from super().__iter__()
 
 
+@functools.cache
 def hugging_face(paths):
-    import datasets
-
+    datasets = need("datasets")
     datasets.config.HF_HUB_OFFLINE = True
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False
     kind = "parquet" if paths[0].endswith("parquet") else "json"
     cache = str(Path(paths[0]).parent / "cache")
-    return datasets.load_dataset(kind, data_files=paths, split="train", streaming=True, cache_dir=cache)
+    return datasets.load_dataset(kind, data_files=list(paths), split="train", streaming=True, cache_dir=cache)
 
 
 def interleaved(folder, **options):
-    import datasets
-
     paths = files(folder, "jsonl")
-    return datasets.interleave_datasets([hugging_face(paths[::2]), hugging_face(paths[1::2])], **options)
+    return need("datasets").interleave_datasets([hugging_face(paths[::2]), hugging_face(paths[1::2])], **options)
 
 
-def web(folder, **options):
-    import webdataset
+def web(folder, part=slice(None), **options):
+    return need("webdataset").WebDataset(list(files(folder, "tar")[part]), **{"shardshuffle": False} | options)
 
-    return webdataset.WebDataset(files(folder, "tar"), **{"shardshuffle": False} | options)
+
+def web_mixture(folder, probs=None, longest=False, **options):
+    """Of the shards with even and with odd numbers."""
+    sources = [web(folder, slice(start, None, 2), **options).map(from_tar) for start in (0, 1)]
+    return need("webdataset").RandomMix(sources, probs, longest)
 
 
 def from_tar(sample):
     return {"number": int(sample["cls"])}
+
+
+def add_index(item, index):
+    return {"noise": index}
 
 
 def add_noise(item):
@@ -148,8 +155,10 @@ KINDS = {
     "shuffle": lambda folder: KINDS["parquet"](folder).map(add_noise).shuffle(seed=1, buffer_size=20),
     "interleave": lambda folder: interleaved(folder, stopping_strategy=EACH_ONCE),
     "mixture": lambda folder: interleaved(folder, probabilities=[0.6, 0.4], seed=3, stopping_strategy=EACH_ONCE),
+    "indices": lambda folder: KINDS["jsonl"](folder).map(add_index, with_indices=True),
     "tar": lambda folder: web(folder).map(from_tar),
     "shuffled_tar": lambda folder: web(folder, shardshuffle=10).shuffle(20).map(from_tar),
+    "mixed_tar": lambda folder: web_mixture(folder, longest=True, shardshuffle=10, seed=4),
 }
 
 

@@ -9,27 +9,33 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from plumbing.data.order import examples_at
+from plumbing.data.streams.cursor import START, Cursor, Mark, checksum
 from plumbing.data.streams.probe import Traits
-from plumbing.data.streams.reading import START, Mark, Reading, checksum
 from plumbing.data.streams.shards import Shards
 from plumbing.job.console import fail
 
 MOST_LANES = 64  # unless a step has more micro-batches. Each lane holds a shard open
-MOST_LANES_FOR_A_CUT = 8  # and so the most workers that a process with one micro-batch in a step can use
+LANES_FOR_A_CUT = 8  # and so about the most workers that a process with one micro-batch in a step can use
+FEW_SHARDS = 16
+TOLERATED = 0.02  # the part of an epoch that may be left for later without a warning
 MARK_EVERY = 64  # examples between two calls of state_dict(), and so about the most that a resume reads again
 
 
 def count_lanes(shards: int, cuts: int) -> int:
-    """With a multiple of the micro-batches in a step, each lane stays with one rank."""
-    if shards < cuts:
-        return max(lanes for lanes in range(1, shards + 1) if cuts % lanes == 0)
+    """So many that shards of one length end together. With a multiple of `cuts`, each lane stays with one rank."""
 
-    def overhang(lanes: int) -> float:
-        """How far some lanes get into the next epoch while others end this one. A little is as good as none."""
-        return max(-shards % lanes / shards, 1 / 16)
+    def left_over(lanes: int) -> float:
+        """The part that is still unread after one epoch's worth of examples."""
+        longer = shards % lanes
+        return longer * (1 - longer / lanes) / shards
 
-    most = min(shards, MOST_LANES_FOR_A_CUT * cuts, max(MOST_LANES, cuts))
-    return min(reversed(range(cuts, most + 1, cuts)), key=overhang)
+    multiples = range(cuts, min(shards, max(MOST_LANES, cuts)) + 1, cuts)
+    even = [lanes for lanes in multiples if left_over(lanes) < TOLERATED]
+    if even:
+        return min(even, key=lambda lanes: abs(math.log(lanes / (LANES_FOR_A_CUT * cuts))))
+    if shards <= FEW_SHARDS:  # ranks may have to share lanes, which costs only time
+        return shards
+    return min(multiples, key=left_over, default=max(lanes for lanes in range(1, shards + 1) if cuts % lanes == 0))
 
 
 class Place(NamedTuple):
@@ -63,36 +69,32 @@ class Lane:
         position = turn // count * count + (visit + shift) % count
         (shard,) = examples_at(self.shards.seed, count, position, 1)
         mark_every = 0 if self.traits.state_flaw else MARK_EVERY
-        self.reading = Reading(self.shards, shard, visit // count, mark, mark_every)
+        self.cursor = Cursor(self.shards, shard, visit // count, mark, mark_every)
 
     def take(self, count: int) -> list[Any]:
         items: list[Any] = []
         turn, first_epoch = self.place.turn, self.place.first_epoch
         last_filled = turn
         while True:
-            part = self.reading.take(count - len(items))
+            part = self.cursor.take(count - len(items))
             items += part
-            if self.reading.epoch == 0:
+            if self.cursor.epoch == 0:
                 first_epoch += len(part)
             if len(items) == count:
                 break
             if part:
                 last_filled = turn
-            self.check_that_more_can_come(turn - last_filled)
+            if not self.shards.can_rewind:
+                fail(
+                    f"{self.shards.title} has ended after {self.cursor.taken:,} examples, and a generator cannot "
+                    "start again; return an object whose __iter__ makes the generator, or lower --steps"
+                )
+            if turn - last_filled > 2 * self.shards.count:  # by then the lane has met every shard
+                fail(f"{self.shards.title} gives no more examples; let its __iter__ start from the beginning")
             turn += 1
             self.open(turn, START)
-        self.place = Place(turn, self.reading.taken, first_epoch, checksum(items[-1]), self.reading.mark)
+        self.place = Place(turn, self.cursor.taken, first_epoch, checksum(items[-1]), self.cursor.mark)
         return items
-
-    def check_that_more_can_come(self, empty_turns: int) -> None:
-        title = self.shards.title
-        if not self.shards.can_rewind:
-            fail(
-                f"{title} has ended after {self.reading.taken:,} examples, and a generator cannot start again; "
-                "return an object whose __iter__ makes the generator, or lower --steps"
-            )
-        if empty_turns > 2 * self.shards.count:  # by then the lane has met every shard
-            fail(f"{title} gives no more examples; let its __iter__ start from the beginning")
 
     def skip(self, count: int) -> None:
         for start in range(0, count, MARK_EVERY):  # not all at once: they are the examples of many ranks
@@ -110,12 +112,12 @@ class Lane:
     def read_from(self, mark: Mark) -> Iterator[float]:
         self.open(self.place.turn, mark)
         last = self.place.checksum
-        while self.reading.taken < self.place.taken:
-            items = self.reading.take(min(self.shards.block, self.place.taken - self.reading.taken))
+        while self.cursor.taken < self.place.taken:
+            items = self.cursor.take(min(self.shards.block, self.place.taken - self.cursor.taken))
             if not items:
                 break
-            if self.reading.taken == self.place.taken:
+            if self.cursor.taken == self.place.taken:
                 last = checksum(items[-1])
-            yield self.reading.taken / self.place.taken
-        is_same = self.reading.taken == self.place.taken and last == self.place.checksum
+            yield self.cursor.taken / self.place.taken
+        is_same = self.cursor.taken == self.place.taken and last == self.place.checksum
         self.has_changed = self.traits.repeats and not is_same

@@ -1,32 +1,30 @@
-"""Runs a generator of micro-batches in this process, or in a loader worker of its own."""
+"""Runs generators of micro-batches in loader workers, or one in this process, and asks them in turn."""
 
-import atexit
-from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Generator, Iterable
+from contextlib import ExitStack, closing
 from functools import partial
 from typing import Any
 
-from plumbing.data.sources import Loading
+from plumbing.data.sources import WAITING, Loading
 from plumbing.job.workers import Feed, close_loaders
 
-Work = Callable[[int], Generator[Any, None, None]]  # of the reader's index
 
-
-@contextmanager
-def readers(work: Work, workers: int, loading: Loading) -> Iterator[list[Iterator[Any]]]:
-    """An iterator for each worker, or one if there are none. Each has a loader to itself, to be asked by itself."""
-    if not workers:
-        here = work(0)
-        atexit.register(here.close)  # an open Parquet file fails if it is closed while Python takes itself apart
-        try:
-            yield [here]
-        finally:
-            atexit.unregister(here.close)
-            here.close()
-        return
-    ahead = -(-loading.ahead // workers)
-    feeds = [Feed("the stream", partial(work, index), pin=loading.pin, ahead=ahead) for index in range(workers)]
-    try:
-        yield list(feeds)
-    finally:
-        close_loaders([feed.loader for feed in feeds])
+def in_turn(title: str, work: Callable, workers: int, loading: Loading, turns: Iterable[int]) -> Generator:
+    """For each reader in `turns`, the next micro-batch of `work(reader)`, until all readers have ended."""
+    with ExitStack() as stack:
+        feeds: dict[int, Any] = {}
+        if workers:  # each has a loader to itself, to be asked by itself
+            ahead = -(-loading.ahead // workers)
+            feeds = {n: Feed(title, partial(work, n), pin=loading.pin, ahead=ahead) for n in range(workers)}
+            stack.callback(close_loaders, [feed.loader for feed in feeds.values()])
+        else:
+            feeds[0] = stack.enter_context(closing(work(0)))
+        for reader in turns:
+            for loaded in feeds.get(reader, []):
+                yield loaded
+                if loaded is not WAITING:
+                    break
+            else:
+                feeds.pop(reader, None)
+            if not feeds:
+                return

@@ -1,77 +1,68 @@
 """A stream as the training set: who reads which micro-batch, and what a checkpoint holds of it."""
 
+import math
+import mmap
 import pickle
 import time
 from collections import Counter
 from collections.abc import Generator, Iterator
-from contextlib import suppress
+from contextlib import closing
 from functools import partial
-from typing import Any, NamedTuple
+from itertools import chain
+from typing import Any
 
 from log_utils import Record
 from plumbing.data.sources import CATCHING_UP, WAITING, Loaded, Loading
-from plumbing.data.streams.lanes import Lane, Place, count_lanes
+from plumbing.data.streams.cursor import START, Mark, first_examples
+from plumbing.data.streams.lanes import TOLERATED, Lane, Place, count_lanes
 from plumbing.data.streams.probe import examine, is_plain
-from plumbing.data.streams.readers import readers
-from plumbing.data.streams.reading import START, Mark, first_examples
-from plumbing.data.streams.shards import OneShot
+from plumbing.data.streams.readers import in_turn
 from plumbing.job.console import fail, say, say_from_any_rank, say_once, warn
 from plumbing.job.ranks import RANK, WORLD_SIZE, from_every_rank
 from plumbing.job.seeds import LOADING, seed_all
 
 TITLE = "the training stream"
-SECONDS_BETWEEN_SIGNS = 0.2  # of life, from a reader that is catching up
-SECONDS_BETWEEN_LINES = 5.0  # about its progress
-
-
-class Arrived(NamedTuple):
-    """A reader has caught up."""
-
-    changed: list[str]  # the shards that are not as they were
+VERSION = 2  # of the order. In 1, the lanes did not take turns at a short micro-batch, and fewer streams were split
+SECONDS_BETWEEN_LINES = 5.0  # about the way to the place
 
 
 class Plan:
     """Which of this rank's readers takes which micro-batch. It decides the speed, and never the examples."""
 
     def __init__(self, loading: Loading, lanes: int, first: int, steps: int, workers: int, take_turns: bool) -> None:
-        self.cuts = loading.cuts
+        self.cuts = len(loading.cuts)
         self.lanes = lanes
-        self.numbers = range(first, first + steps * len(self.cuts))
+        self.numbers = range(first, first + steps * self.cuts)
         self.own = self.lanes_of(RANK)
         self.take_turns = take_turns  # at the one lane
         self.workers = workers if take_turns else min(workers, len(self.own))
         self.readers = max(1, self.workers)
 
     def lanes_of(self, rank: int) -> list[int]:
-        starts = self.numbers[:: len(self.cuts)][: self.lanes]  # after so many steps, the pattern repeats
-        cuts = range(rank, len(self.cuts), WORLD_SIZE)
+        starts = self.numbers[:: self.cuts][: self.lanes]  # after so many steps, the pattern repeats
+        cuts = range(rank, self.cuts, WORLD_SIZE)
         return list(dict.fromkeys((start + cut) % self.lanes for start in starts for cut in cuts))
 
-    def lanes_for(self, reader: int) -> list[int]:
-        return self.own if self.take_turns else self.own[reader :: self.readers]
-
     def __iter__(self) -> Iterator[tuple[int, int, int | None]]:
-        """Each micro-batch's number, size and reader, which is None for those of other ranks."""
+        """Each micro-batch's number, place in its step and reader, which is None for those of other ranks."""
         reader_of = {lane: index % self.readers for index, lane in enumerate(self.own)}
         turn = 0
         for number in self.numbers:
-            cut = (number - self.numbers.start) % len(self.cuts)
-            reader = None
+            cut, reader = (number - self.numbers.start) % self.cuts, None
             if cut % WORLD_SIZE == RANK:
                 reader = turn % self.readers if self.take_turns else reader_of[number % self.lanes]
                 turn += 1
-            yield number, len(self.cuts[cut]), reader
+            yield number, cut, reader
 
 
 class TrainingStream:
     def __init__(self, dataset: Any, loading: Loading) -> None:
         self.loading = loading
-        self.shards, self.traits = examine(dataset, TITLE, loading)
-        if self.traits.is_empty:
+        self.shards, self.traits = examine(dataset, TITLE, loading, is_training=True)
+        if not self.traits.checksums:
             fail(f"{TITLE} is empty; check its files and its filters")
-        self.length: int | None = None
-        with suppress(TypeError, NotImplementedError):
-            self.length = len(dataset) or None
+        self.length = self.traits.length or None
+        self.version = VERSION
         self.lanes = count_lanes(self.shards.count, len(loading.cuts))
         self.places: dict[int, Place] = {}  # after the micro-batches that were trained on
         self.has_changed = False  # since the run began; then its epochs cannot be counted
@@ -79,74 +70,61 @@ class TrainingStream:
     def first(self, most: int) -> list[Any]:
         return first_examples(self.shards, most)
 
-    def read(self, micro_batches: int, examples: int, steps: int) -> Iterator[Any]:
-        workers = self.loading.workers if self.shards.can_rewind else 0  # a forked generator shares its open files
+    def read(self, micro_batches: int, examples: int, steps: int) -> Generator:
+        workers = self.loading.workers if self.shards.can_rewind else 0
         take_turns = self.shards.count == 1 and self.traits.repeats
         plan = Plan(self.loading, self.lanes, micro_batches, steps, workers, take_turns)
         if not plan.own:
             return
         self.say_what_it_costs(plan)
-        if isinstance(self.shards, OneShot):
-            self.shards.keeps = False
-        with readers(partial(self.work, plan, dict(self.places)), plan.workers, self.loading) as feeds:
-            if self.places:
-                yield from self.wait_for_arrival(feeds)
-            for _, _, reader in plan:
-                if reader is not None:
-                    loaded = next(feeds[reader])
-                    while loaded is WAITING:
-                        yield WAITING
-                        loaded = next(feeds[reader])
-                    yield loaded
+        self.shards.keeps = False
+        progress = memoryview(mmap.mmap(-1, 8 * plan.readers)).cast("d")  # shared: each reader's way to its place
+        work = partial(self.work, plan, dict(self.places), progress)
+        turns = chain(range(plan.readers), (reader for _, _, reader in plan if reader is not None))
+        done, next_line = 0.0, time.monotonic() + SECONDS_BETWEEN_LINES / 5
+        with closing(in_turn(TITLE, work, plan.workers, self.loading, turns)) as messages:
+            for message in messages:
+                if isinstance(message, list):
+                    self.note_changes(message)
+                elif message is WAITING and sum(progress) != done:
+                    done = sum(progress)
+                    if time.monotonic() >= next_line:
+                        say(f"reading {TITLE} up to its place: {done / plan.readers:.0%}")
+                        next_line = time.monotonic() + SECONDS_BETWEEN_LINES
+                    yield CATCHING_UP
+                else:
+                    yield message
 
-    def work(self, plan: Plan, places: dict[int, Place], reader: int) -> Generator[Any, None, None]:
-        """What one reader does."""
+    def work(self, plan: Plan, places: dict[int, Place], progress: Any, reader: int) -> Generator:
+        """One reader goes to its place, lists the shards that are not as they were, and then reads."""
         shards = self.shards.for_readers(self.lanes)
-        lanes = {
-            index: Lane(shards, self.traits, index, self.lanes, places.get(index, Place()))
-            for index in plan.lanes_for(reader)
-        }
-        if places:
-            yield from catch_up(list(lanes.values()))
+        own = plan.own if plan.take_turns else plan.own[reader :: plan.readers]
+        lanes = {index: Lane(shards, self.traits, index, self.lanes, places.get(index, Place())) for index in own}
+        for done, lane in enumerate(lanes.values()):
+            for fraction in lane.catch_up():
+                progress[reader] = (done + fraction) / len(lanes)
+                if not plan.workers:
+                    yield WAITING
+        yield [shards.name(lane.cursor.index) for lane in lanes.values() if lane.has_changed]
         passed: Counter[int] = Counter()  # in each lane, the examples that others have taken since this reader did
-        for number, size, taker in plan:
+        for number, cut, taker in plan:
+            # The short micro-batch moves through the step, or the same lanes would always get it.
+            shift = (number - cut) // math.lcm(self.lanes, plan.cuts) % math.gcd(self.lanes, plan.cuts)
+            size = len(self.loading.cuts[cut if self.version == 1 else cut - shift])
             index = number % self.lanes
             if taker != reader:
                 passed[index] += size
                 continue
-            lane = lanes[index]
-            lane.skip(passed.pop(index, 0))
-            items = lane.take(size)
+            lanes[index].skip(passed.pop(index, 0))
+            items = lanes[index].take(size)
             seed_all(self.loading.seed, number, LOADING)
-            yield Loaded(number, size, self.loading.collate(items), lane.place)
-
-    def wait_for_arrival(self, feeds: list[Iterator[Any]]) -> Iterator[Any]:
-        """Asks the readers in turn: one that nobody listens to would soon stand still."""
-        progress = dict.fromkeys(feeds, 0.0)
-        next_line = 0.0
-        while progress:
-            has_moved = False
-            for feed in list(progress):
-                message = next(feed)
-                if isinstance(message, Arrived):
-                    del progress[feed]
-                    self.note_changes(message.changed)
-                elif message is not WAITING:
-                    progress[feed] = message
-                    has_moved = True
-            if has_moved and time.monotonic() >= next_line:
-                next_line = time.monotonic() + SECONDS_BETWEEN_LINES
-                say(f"reading {TITLE} up to its place: {min(progress.values()):.0%}")
-            if progress:
-                yield CATCHING_UP if has_moved else WAITING
+            yield Loaded(number, size, self.loading.collate(items), lanes[index].place)
 
     def note_changes(self, changed: list[str]) -> None:
         if changed and not self.has_changed:
-            say_from_any_rank(
-                f"warning: {changed[0]} does not give what it gave before the checkpoint; "
-                "the run goes on, but may repeat or skip examples"
-            )
-        self.has_changed |= bool(changed)
+            self.has_changed = True
+            risk = "the run goes on, but may repeat or skip examples"
+            say_from_any_rank(f"warning: {changed[0]} does not give what it gave before the checkpoint; {risk}")
 
     def say_what_it_costs(self, plan: Plan) -> None:
         shards = self.shards
@@ -181,61 +159,57 @@ class TrainingStream:
         ]
 
     def epoch(self, examples: int) -> float | None:
-        """Without a __len__, the length is known once every lane has left the first epoch."""
+        """Until every example has come once, it counts none twice, and needs a __len__. A collective."""
         places = self.gather({lane: place._replace(mark=START) for lane, place in self.places.items()})
-        if self.has_changed:
+        shares = [place.first_epoch for place in places]
+        if self.has_changed or not any(shares):
             return None
         count = self.shards.for_readers(self.lanes).count
-        counted = sum(place.first_epoch for place in places)
-        if all(place.turn * self.lanes + lane >= count for lane, place in enumerate(places)):
-            return examples / counted if counted else None
-        if examples - counted > max(counted / 2, self.loading.batch_size * self.lanes):
-            warn(
-                f"the shards of {TITLE} are so few or so unequal that some are read again before others have ended; "
-                "it evens out over several epochs, or with more shards of one length"
-            )
-        return examples / self.length if self.length else None
+        ended = [share for lane, share in enumerate(shares) if places[lane].turn * self.lanes + lane >= count]
+        if ended and not self.shards.is_sampled:
+            self.warn_of_repeats(examples, sum(shares), ended)
+        if len(ended) == self.lanes:
+            return examples / sum(shares)
+        return sum(shares) / self.length if self.length else None
+
+    def warn_of_repeats(self, examples: int, different: int, ended: list[int]) -> None:
+        """`ended` has the first epoch's examples in each lane that has come to its end."""
+        count, lanes, unended = self.shards.count, self.lanes, self.lanes - len(ended)
+        even_share = (different - sum(ended)) / unended if unended else different / lanes
+        length = lanes * max(even_share, sum(ended) / len(ended))  # as far as can be told
+        if sum(max(0, even_share - share) for share in ended) > TOLERATED * length:
+            cause = "do not divide evenly among" if count % lanes else "differ in length, and are read in"
+            cause += f" {lanes} lanes; write a multiple of {lanes} shards of one length"
+        elif min(examples, length) - different > TOLERATED * length:
+            cause = f"are too short for whole micro-batches in {lanes} lanes; write fewer shards"
+        else:
+            return
+        warn(f"an epoch misses over 2% of {TITLE}: its {count} shards {cause}, or load it without streaming")
 
     def state_dict(self) -> Record:
         lanes = [as_plain_values(place) for place in self.gather(self.places)]
-        return {
-            "shards": self.shards.count,
-            "block": self.shards.block,
-            "has_changed": self.has_changed,
-            "lanes": lanes,
-        }
+        split = {"version": self.version, "shards": self.shards.count, "block": self.shards.block}
+        return split | {"has_changed": self.has_changed, "lanes": lanes}
 
     def load_state_dict(self, state: Record) -> None:
-        self.has_changed = state["has_changed"]
-        if state["shards"] != self.shards.count:
-            warn(
-                f"{TITLE} had {state['shards']} shards and now has {self.shards.count}, so it starts from its beginning"
-            )
-            self.has_changed = True
+        version, count = state.get("version", 1), state["shards"]
+        if version == 1:
+            self.shards.split_as_version_1(count)
+        self.has_changed = state["has_changed"] or count != self.shards.count
+        if count != self.shards.count:
+            warn(f"{TITLE} had {count} shards and now has {self.shards.count}, so it starts from its beginning")
             return
-        self.shards.block = state["block"]
+        self.version, self.shards.block = version, state["block"]
         self.lanes = len(state["lanes"])
         self.places = {index: from_plain_values(lane) for index, lane in enumerate(state["lanes"])}
-
-
-def catch_up(lanes: list[Lane]) -> Iterator[float | Arrived]:
-    """Yields the fraction that is done, a few times a second."""
-    next_sign = time.monotonic() + SECONDS_BETWEEN_SIGNS
-    for done, lane in enumerate(lanes):
-        for fraction in lane.catch_up():
-            if time.monotonic() >= next_sign:
-                yield (done + fraction) / len(lanes)
-                next_sign = time.monotonic() + SECONDS_BETWEEN_SIGNS
-    yield Arrived([lane.shards.name(lane.reading.index) for lane in lanes if lane.has_changed])
+        if version == 1 and self.loading.batch_size % self.loading.micro_batch_size and self.lanes > 1:
+            warn("in this older run, some lanes may fall behind; give a --micro-batch-size that divides --batch-size")
 
 
 def as_plain_values(place: Place) -> Record:
-    values = place._asdict() | {"mark": None}
-    if place.mark.state is not None:
-        state = pickle.loads(place.mark.state)  # this job's own bytes, never a file's
-        if is_plain(state):
-            values["mark"] = {"examples": place.mark.examples, "state": state}
-    return values
+    state = place.mark.state and pickle.loads(place.mark.state)  # this job's own bytes, never a file's
+    is_kept = place.mark.state and is_plain(state)
+    return place._asdict() | {"mark": {"examples": place.mark.examples, "state": state} if is_kept else None}
 
 
 def from_plain_values(values: Record) -> Place:

@@ -28,7 +28,7 @@ class Mark(NamedTuple):
 START = Mark()
 
 
-class Reading:
+class Cursor:
     """One pass through one shard.
 
     A stream may draw from the global generators, which other shards and the model draw from too.
@@ -79,33 +79,26 @@ class Reading:
             self.mark = Mark(self.taken, pickle.dumps(self.stream.state_dict()))
         seed_all(self.shards.seed, self.first_seed + self.taken // self.shards.block, LOADING)
         if self.items is None:
-            self.items = each(self.stream)
+            self.items = (item for item in self.stream)  # islice would start a stream that is its own iterator again
         return list(islice(self.items, self.shards.block))
-
-
-def each(stream: Any) -> Iterator[Any]:
-    """islice calls iter() at every block, at which a stream that is its own iterator would start again."""
-    for item in stream:  # noqa: UP028
-        yield item
 
 
 def fail_to_read(what: str, error: Exception) -> NoReturn:
     cause = briefly(error)
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
-        path = Path(frame.filename)
-        if path.parent == Path(__file__).parents[3]:  # the user's own code
-            cause += f", at {path.name}:{frame.lineno}"
+        if Path(frame.filename).parent == Path(__file__).parents[3]:  # the user's own code
+            cause += f", at {Path(frame.filename).name}:{frame.lineno}"
             break
     fail(f"cannot read {what} ({cause}); mend it, and run the command again")
 
 
+@keeping_generators()
 def first_examples(shards: Shards, most: int) -> list[Any]:
     items: list[Any] = []
-    with keeping_generators():
-        for index in range(shards.count):
-            items += Reading(shards, index, 0).take(most - len(items))
-            if len(items) == most:
-                break
+    for index in range(shards.count):
+        items += Cursor(shards, index, 0).take(most - len(items))
+        if len(items) == most:
+            break
     return items
 
 
