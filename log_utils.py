@@ -1,18 +1,10 @@
-"""Accumulate, reduce, reshape and deliver dicts of metrics.
+"""Accumulate, reduce, reshape and deliver dicts of metrics. Copied alone, it needs only the standard library.
 
-This file stands alone: importing it takes only the standard library. Part 1, the helpers, needs
-nothing from the rest. Part 2 is also the command that feeds a run's metrics.jsonl to a tracker,
-from any machine that sees the run's folder:
-
-    python log_utils.py relay RUN --to wandb [--follow]
+With log_relay/ beside it, `python log_utils.py relay RUN --to wandb` feeds a run's metrics.jsonl to a tracker.
 """
 
-from __future__ import annotations
-
 import copy
-import importlib
 import importlib.util
-import itertools
 import json
 import math
 import os
@@ -21,92 +13,150 @@ import re
 import sys
 import warnings
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from contextvars import ContextVar
 from fnmatch import fnmatchcase
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
 
 Record = dict[str, Any]
 Transform = Callable[[Record], Record]
 Sink = Callable[[Record], Any]
-
 METRICS_FILE = "metrics.jsonl"
 
 
-# Accumulating and reducing
+def accum_log(log: Record, new: Mapping[str, Any]) -> Record:
+    """Adds `new` into `log`, key by key, and never waits for a device. dict(log) is a snapshot."""
+    for key, value in new.items():
+        log[key] = _add(key, log.get(key), value)
+    return log
 
 
-def _warn(message: str) -> None:
-    with suppress(OSError):  # the terminal may be gone
-        print(f"warning: {message}", file=sys.stderr, flush=True)
+def maybe_transform(glob: str, fn: Callable[[Any], Any]) -> Transform:
+    """Applies `fn` to the value of each key that matches. None or a histogram stays, if `fn` cannot take it."""
+
+    def apply(value: Any) -> Any:
+        if value is None or is_histogram(value):
+            with suppress(Exception):
+                return _calculate(fn, value)
+            return value
+        return _calculate(fn, value)
+
+    return lambda record: {k: apply(v) if _matches(k, glob) else v for k, v in record.items()}
 
 
-_warned: set[str] = set()
+def make_log_fn(*sinks: Sink) -> Callable[[Record], None]:
+    """Returns a function that hands each sink its own copy of a record, on global rank 0 only."""
+    _warned.set(frozenset())  # a new run gets its own warnings
+
+    def log_fn(record: Record) -> None:
+        token = _inside_sink.set(True)
+        try:
+            for sink in sinks if _rank() == 0 else ():
+                sink(_map_leaves(lambda value: value, record))
+        finally:
+            _inside_sink.reset(token)
+
+    return log_fn
 
 
-def _warn_once(topic: str, message: str) -> None:
-    if topic not in _warned:
-        _warn(message)
-    _warned.add(topic)
+def reduce_log(log: Mapping[str, Any]) -> Record:
+    """Combines every rank's log into floats and histograms. A collective: all ranks must call it."""
+    if _inside_sink.get():
+        raise RuntimeError("reduce_log would hang in a sink, which runs on rank 0 alone; call log_fn(reduce_log(log))")
+    rank_logs = _gather({key: _for_other_ranks(key, value) for key, value in log.items() if value is not None})
+    total: Record = {}
+    for rank_log in rank_logs:
+        for value in rank_log.values():
+            if isinstance(value, ValueError):
+                raise value
+        accum_log(total, rank_log)
+    results = {}
+    for key, value in total.items():
+        owner = [key in rank_log for rank_log in rank_logs].index(True)
+        if isinstance(value, Collect):
+            results[key] = _reduce_collect(key, log.get(key), owner)
+        else:
+            results[key] = rank_logs[owner][key] if is_histogram(value) else float(value)
+    return {key: result for key, result in results.items() if result is not None}
 
 
-def _is_tensor(value: Any) -> bool:
-    return hasattr(value, "detach")
+def jsonl_sink(run_dir: os.PathLike[str] | str) -> Sink:
+    """A sink that appends to the run's metrics.jsonl, with null for numbers that are not finite."""
+
+    def append(record: Record) -> None:
+        with_nans = json.dumps(dict(record), default=lambda value: _plain(value, otherwise=str))
+        line = json.dumps(json.loads(with_nans, parse_constant=lambda _: None))
+        path = Path(os.fspath(run_dir), METRICS_FILE)  # anew each time: run_dir may name another folder by now
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("ab") as file:  # closing makes the line visible to other NFS clients
+            file.write(f"{line}\n".encode())
+
+    return append
 
 
-def _is_numpy(value: Any) -> bool:
-    numpy = sys.modules.get("numpy")  # a program that has an array has imported this
-    return numpy is not None and isinstance(value, (numpy.ndarray, numpy.generic))
+def include(*globs: str) -> Transform:
+    """Keeps only the keys that match."""
+    return lambda record: {k: v for k, v in record.items() if _matches(k, *globs)}
 
 
-def _map_leaves(fn: Callable[[Any], Any], value: Any) -> Any:
-    """Copies nested dicts and lists, with `fn` applied to all else in them."""
-    if isinstance(value, dict):
-        return {key: _map_leaves(fn, item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_map_leaves(fn, item) for item in value]
-    return fn(value)
+def exclude(*globs: str) -> Transform:
+    """Drops the keys that match."""
+    return lambda record: {k: v for k, v in record.items() if not _matches(k, *globs)}
 
 
-def _widen(value: Any) -> Any:
-    """Takes a value out of its graph, and into a type that is wide enough for long sums."""
-    if _is_tensor(value):
-        return value.detach().float() if value.is_mps else value.detach().double()
-    if _is_numpy(value) and value.dtype.kind in "biuf":
-        return value.astype(sys.modules["numpy"].promote_types(value.dtype, "int64"))
-    return value
+def rename(mapping: Mapping[str, str]) -> Transform:
+    """Gives keys new names, given as {old: new}."""
+    return lambda record: {mapping.get(k, k): v for k, v in record.items()}
 
 
-def _snapshot(value: Any) -> Any:
-    """Like _widen, but always a copy: the caller may go on to change the tensor in place."""
-    wide = _widen(value)
-    return wide.clone() if _is_tensor(value) and wide.dtype == value.dtype else wide
+def derive(key: str, fn: Callable[..., Any], *sources: str) -> Transform:
+    """Adds `key` as `fn` of the values of `sources`, if all are there and none is None."""
+
+    def transform(record: Record) -> Record:
+        values = [record.get(source) for source in sources]
+        return dict(record) if any(value is None for value in values) else {**record, key: _calculate(fn, *values)}
+
+    return transform
 
 
-def _as_tensor(value: Any, like: Any) -> Any:
-    """Fills a tensor on the device, which takes no wait. clamp() takes a plain number, but may ignore a NaN."""
-    return value if _is_tensor(value) else like.new_full((), value)
+def compose(*fns: Callable[[Record], Any]) -> Callable[[Record], Any]:
+    """Chains transforms left to right. The last may be a sink."""
+
+    def composed(record: Record) -> Any:
+        result = dict(record)
+        for stage, fn in enumerate(fns):
+            try:
+                result = fn(result)
+            except (AttributeError, TypeError) as error:
+                if isinstance(result, Mapping):
+                    raise
+                cause = f"stage {stage} of compose returned {_kind(result)}, which the next cannot take ({error})"
+                raise TypeError(f"{cause}; only the last may be a sink, and make_log_fn takes several") from error
+        return result
+
+    return composed
 
 
 class Statistic:
     """A metric that knows how it combines, over steps and over ranks. It never changes once it is made."""
 
     def __init__(self, value: Any) -> None:
-        self.parts: tuple[Any, ...] = (_snapshot(value),)
+        self.parts: tuple[Any, ...] = (_wide_copy(value),)
 
     def combine(self, a: Any, b: Any) -> Any:
         return a + b
 
-    def with_parts(self, *parts: Any) -> Statistic:
+    def with_parts(self, *parts: Any) -> Any:
         other = object.__new__(type(self))
-        other.parts = parts
+        other.__dict__.update(self.__dict__, parts=parts)
         return other
 
-    def map(self, fn: Callable[[Any], Any]) -> Statistic:
+    def map(self, fn: Callable[[Any], Any]) -> Any:
         """Returns a like statistic with `fn` applied to each part, be it a tensor, an array or a number."""
-        return self.with_parts(*[fn(part) for part in self.parts])
+        return self.with_parts(*map(fn, self.parts))
 
     def __float__(self) -> float:
         return float(self.parts[0])
@@ -125,21 +175,15 @@ class Sum(Statistic):
 class Mean(Statistic):
     """The mean of `weight` things. With a weight of 0 it counts for nothing, even if it is NaN."""
 
+    total = property(lambda self: self.parts[0])
+    weight = property(lambda self: self.parts[1])
+
     def __init__(self, value: Any, weight: Any = 1) -> None:
-        weight = _snapshot(weight)
+        value, weight = _wide_copy(value), _wide_copy(weight)
         if _is_tensor(weight):
-            total = (weight * _widen(value)).where(weight != 0, 0)
+            self.parts = (weight * value).where(weight.bool(), 0), weight
         else:
-            total = _widen(value) * float(weight) if weight else 0.0
-        self.parts = total, weight
-
-    @property
-    def total(self) -> Any:
-        return self.parts[0]
-
-    @property
-    def weight(self) -> Any:
-        return self.parts[1]
+            self.parts = (value * float(weight) if weight else 0.0), weight
 
     def __float__(self) -> float:
         return float(self.total) / float(self.weight) if self.weight else math.nan
@@ -164,116 +208,43 @@ class Min(Statistic):
 
 
 class Collect(Statistic):
-    """Joins each of `tensors` along its first axis, over steps and ranks, and calls `fn` once on the wholes.
-
-    `fn` gets what was given: tensors (on the CPU), numpy arrays or lists. It returns a number or a histogram.
-    """
+    """Joins each of `tensors` along its first axis, over steps and ranks, and calls `fn` once on the wholes."""
 
     def __init__(self, fn: Callable[..., Any], *tensors: Any) -> None:
         if not callable(fn) or not tensors:
-            raise TypeError(
-                "Collect takes a function and then its inputs, as in Collect(roc_auc_score, labels, scores)"
-            )
+            raise TypeError("Collect takes a function and then its inputs: Collect(roc_auc_score, labels, scores)")
         self.fn = fn
-        self.parts = tuple(_map_leaves(_copy, _as_piece(tensor)) for tensor in tensors)
+        self.parts = tuple(_map_leaves(_copy, _with_first_axis(tensor)) for tensor in tensors)
 
     def combine(self, a: Any, b: Any) -> Any:
         return a, b  # a tree of pairs grows in constant time, and leaves its older self as it was
 
-    def with_parts(self, *parts: Any) -> Collect:
-        other = object.__new__(type(self))
-        other.fn = self.fn
-        other.parts = parts
-        return other
-
-    def map(self, fn: Callable[[Any], Any]) -> Collect:
-        parts = [_map_leaves(fn, _pieces(part)) for part in self.parts]
-        return self.with_parts(*[tuple(pieces) for pieces in parts])
+    def map(self, fn: Callable[[Any], Any]) -> Any:
+        return self.with_parts(*[tuple(_map_leaves(fn, _pieces(part))) for part in self.parts])
 
     def on_host(self) -> list[list[Any]]:
         """The pieces of each input, on the CPU, and joined where they fit."""
-        inputs = []
-        for part in self.parts:
-            pieces = _pieces(part)
-            with suppress(Exception):  # compute() meets it again, where no other rank is left waiting
-                pieces = [_join(pieces)]
-            inputs.append(_map_leaves(_to_host, pieces))
-        return inputs
+        inputs = [_pieces(part) for part in self.parts]
+        with suppress(Exception):  # compute() meets it again, where no other rank is left waiting
+            inputs = [[_join(pieces)] for pieces in inputs]
+        return _map_leaves(_to_host, inputs)
 
     def compute(self, ranks: list[list[list[Any]]]) -> Any:
         """Calls `fn` on what on_host() gave on each rank. Raises unless that makes a number or a histogram."""
-        wholes = [_join(list(itertools.chain(*pieces))) for pieces in zip(*ranks, strict=True)]
+        wholes = [_join(list(chain(*pieces))) for pieces in zip(*ranks, strict=True)]
         with warnings.catch_warnings(record=True) as complaints:
             result = self.fn(*wholes)
-        if is_histogram(result):
-            return result
-        if isinstance(result, str) or math.isnan(result):  # newer scikit-learn warns and gives NaN
+        if not is_histogram(result) and (isinstance(result, str) or math.isnan(result)):  # scikit-learn warns why
             raise ValueError(complaints[-1].message if complaints else f"the function gave {result!r}")
         for complaint in complaints:
-            _warn_once(str(complaint.message), str(complaint.message))
-        return float(result)
+            _warn(str(complaint.message), once_for=str(complaint.message))
+        return result if is_histogram(result) else float(result)
 
     def __float__(self) -> float:
         return float(self.compute([self.on_host()]))
 
     def __repr__(self) -> str:
         return f"Collect({getattr(self.fn, '__name__', self.fn)}, ...)"
-
-
-def _as_piece(value: Any) -> Any:
-    """A tensor, an array or a list, with a first axis. A lone value counts as one item."""
-    if _is_tensor(value):
-        return value if value.ndim else value[None]
-    if hasattr(value, "__array__"):
-        return importlib.import_module("numpy").atleast_1d(value)
-    is_lone = isinstance(value, (str, Mapping)) or not isinstance(value, Iterable)
-    return [value] if is_lone else list(value)
-
-
-def _copy(value: Any) -> Any:
-    if _is_tensor(value):
-        return value.detach().clone()
-    return value.copy() if _is_numpy(value) else value
-
-
-def _to_host(value: Any) -> Any:
-    if not _is_tensor(value):
-        return value
-    is_narrow = value.is_floating_point() and value.element_size() < 4  # numpy has no bfloat16
-    return value.cpu().float() if is_narrow else value.cpu()
-
-
-def _pieces(tree: Any) -> list[Any]:
-    """The leaves of nested tuples, in order. It does not recurse: the tree is as deep as there were steps."""
-    pieces = []
-    stack = [tree]
-    while stack:
-        node = stack.pop()
-        if isinstance(node, tuple):
-            stack.extend(reversed(node))
-        else:
-            pieces.append(node)
-    return pieces
-
-
-def _join(pieces: list[Any]) -> Any:
-    pieces = [piece for piece in pieces if len(piece)] or pieces[:1]  # an empty one may have any shape and type
-    if any(_is_tensor(piece) for piece in pieces):
-        torch = sys.modules["torch"]
-        return torch.cat([torch.as_tensor(piece) for piece in pieces])
-    if any(_is_numpy(piece) for piece in pieces):
-        return sys.modules["numpy"].concatenate(pieces)
-    return list(itertools.chain.from_iterable(pieces))
-
-
-def _flatten(values: Any) -> Iterator[float]:
-    if hasattr(values, "tolist"):
-        values = values.tolist()
-    if isinstance(values, Iterable) and not isinstance(values, str):
-        for item in values:
-            yield from _flatten(item)
-    else:
-        yield float(values)
 
 
 def histogram(values: Any, bins: int = 64) -> Record:
@@ -287,21 +258,19 @@ def histogram(values: Any, bins: int = 64) -> Record:
         numbers = numpy.asarray(values, "float64").ravel()
         finite = numpy.sort(numbers[numpy.isfinite(numbers)])
     else:
-        numbers = list(_flatten(values))
+        numbers = _flatten(values)
         finite = sorted(filter(math.isfinite, numbers))
-    edges = _edges(float(finite[0]), float(finite[-1]), bins) if len(finite) else []
-    # A bin holds its lower edge, and the last one its upper edge too.
-    starts = [bisect_left(finite, edge) for edge in edges[:-1]] + [len(finite)]
-    counts = [starts[i + 1] - starts[i] for i in range(len(starts) - 1)]
+    edges = sorted({float(extreme) for extreme in [*finite[:1], *finite[-1:]]})
+    if len(edges) == 1:  # one bin, with a width so that it can be drawn
+        margin = max(0.5, abs(edges[0]) / 1000)
+        edges = [max(edges[0] - margin, -sys.float_info.max), min(edges[0] + margin, sys.float_info.max)]
+    elif edges:
+        low, high = edges
+        inner = {low * (1 - i / bins) + high * (i / bins) for i in range(1, bins)}  # high - low could overflow
+        edges = [low, *sorted(edge for edge in inner if low < edge < high), high]
+    starts = [bisect_left(finite, edge) for edge in edges[:-1]]  # the last bin holds its upper edge too
+    counts = [end - start for start, end in pairwise([*starts, len(finite)])]
     return {"type": "histogram", "edges": edges, "counts": counts, "not_finite": len(numbers) - len(finite)}
-
-
-def _edges(low: float, high: float, bins: int) -> list[float]:
-    if low == high:  # one bin, with a width so that it can be drawn
-        margin = max(0.5, abs(low) / 1000)
-        return [max(low - margin, -sys.float_info.max), min(high + margin, sys.float_info.max)]
-    inner = {low * (1 - i / bins) + high * (i / bins) for i in range(1, bins)}  # high - low could overflow
-    return [low, *sorted(edge for edge in inner if low < edge < high), high]
 
 
 def is_histogram(value: Any) -> bool:
@@ -309,12 +278,18 @@ def is_histogram(value: Any) -> bool:
     return isinstance(value, dict) and {"edges", "counts"} <= value.keys() and value.get("type") == "histogram"
 
 
-def _kind(value: Any) -> str:
-    return "histogram" if is_histogram(value) else type(value).__name__
+# The machinery. It never imports torch or numpy: a program that has a tensor or an array has done so.
+
+_inside_sink = ContextVar("inside_sink", default=False)
+_warned: ContextVar[frozenset[str]] = ContextVar("warned", default=frozenset())
 
 
 def _add(key: str, old: Any, new: Any) -> Any:
     """Returns what `old` and `new` make together, and changes neither."""
+    if isinstance(new, Statistic) and type(old) is type(new):
+        if len(old.parts) != len(new.parts):
+            raise TypeError(f"{key!r} was logged with both {len(old.parts)} and {len(new.parts)} inputs")
+        return old.with_parts(*map(old.combine, old.parts, new.parts))
     if new is None:
         return old
     if isinstance(new, dict) and not is_histogram(new) and (old is None or _kind(old) == _kind(new)):
@@ -323,87 +298,27 @@ def _add(key: str, old: Any, new: Any) -> Any:
             merged[name] = _add(f"{key}/{name}", old.get(name) if old else None, item)
         return merged
     if old is None:
-        return _snapshot(new)
-    if isinstance(old, Statistic) and type(old) is type(new):
-        if len(old.parts) != len(new.parts):
-            raise TypeError(f"{key!r} was logged with both {len(old.parts)} and {len(new.parts)} inputs")
-        return old.with_parts(*map(old.combine, old.parts, new.parts))
+        return _wide_copy(new)
     if isinstance(old, (Statistic, str, dict)) or isinstance(new, (Statistic, str, dict)):
         if _kind(old) != _kind(new):
             raise TypeError(f"{key!r} was logged as both {_kind(old)} and {_kind(new)}; use one kind for each key")
         return new  # of text and of histograms, the latest stays
     try:
-        return old + _widen(new)
-    except TypeError as error:
-        raise TypeError(f"cannot add up {key!r}: {error}") from error
-    except (ValueError, RuntimeError) as error:
-        raise ValueError(f"cannot add up {key!r}: {error}") from error
+        return old + _wide_copy(new)
+    except (TypeError, ValueError, RuntimeError) as error:
+        kind = TypeError if isinstance(error, TypeError) else ValueError
+        raise kind(f"cannot add up {key!r}: {error}") from error
 
 
-def accum_log(log: Record, new: Mapping[str, Any]) -> Record:
-    """Adds `new` into `log`, key by key. It never waits for a device.
-
-    It replaces the values of `log` and never changes them, so dict(log) is a snapshot.
-    """
-    for key, value in new.items():
-        log[key] = _add(key, log.get(key), value)
-    return log
-
-
-def _process_group() -> Any:
-    dist = sys.modules.get("torch.distributed")  # a program that has a group has imported this
-    return dist if dist and dist.is_available() and dist.is_initialized() else None
-
-
-def _rank() -> int:
-    dist = _process_group()
-    return dist.get_rank() if dist else int(os.environ.get("RANK", 0))
-
-
-def _gather(value: Any, room: int = 2048) -> list[Any]:
-    """Like all_gather_object, but in one round instead of two whenever every rank's value fits in `room` bytes."""
-    dist = _process_group()
-    if not dist:
-        return [value]
-    import torch
-
-    body = pickle.dumps(value)
-    message = len(body).to_bytes(8, "big") + body[:room].ljust(room)
-    device = "cpu" if "cpu" in dist.get_backend_config() else torch.accelerator.current_accelerator()
-    mine = torch.frombuffer(bytearray(message), dtype=torch.uint8).to(device)
-    received = [torch.empty_like(mine) for _ in range(dist.get_world_size())]
-    dist.all_gather(received, mine)
-    messages = [part.cpu().numpy().tobytes() for part in received]
-    longest = max(int.from_bytes(part[:8], "big") for part in messages)
-    if longest > room:
-        return _gather(value, longest)
-    return [pickle.loads(part[8:]) for part in messages]
-
-
-def _reduce_collect(key: str, mine: Collect | None, owner: int) -> Any:
-    """A collective: the rank `owner` gets all the items, and all get its result. None if there is none."""
-    ranks: list[Any] = [mine.on_host() if mine else None]
-    dist = _process_group()
-    is_owner = not dist or dist.get_rank() == owner
-    if dist:
-        received = [None] * dist.get_world_size() if is_owner else None
-        dist.gather_object(ranks[0], received, dst=owner)
-        ranks = received or []
-    result = None
-    if mine and is_owner:
-        result = _compute_or_warn(key, mine, [inputs for inputs in ranks if inputs])
-    result = _gather(result)[owner]
-    if result is None:
-        _warned.add(key)  # another rank may own it next time
-    return result
-
-
-def _compute_or_warn(key: str, collect: Collect, ranks: list[Any]) -> Any:
-    try:
-        return collect.compute(ranks)
-    except Exception as error:  # a metric must not end a run
-        _warn_once(key, f"{key} is left out whenever it cannot be computed, as now: {type(error).__name__}: {error}")
-        return None
+def _wide_copy(value: Any) -> Any:
+    """Copies a value out of its graph, into a type that is wide enough for long sums, if its device has one."""
+    if _is_tensor(value):
+        torch = sys.modules["torch"]
+        lacks_float64 = value.is_mps or (value.is_xpu and not torch.xpu.get_device_properties(value.device).has_fp64)
+        return value.detach().to(dtype=torch.float32 if lacks_float64 else torch.float64, copy=True)
+    if _is_numpy(value) and value.dtype.kind in "biuf":
+        return value.astype(sys.modules["numpy"].promote_types(value.dtype, "int64"))
+    return value
 
 
 def _for_other_ranks(key: str, value: Any) -> Any:
@@ -412,183 +327,174 @@ def _for_other_ranks(key: str, value: Any) -> Any:
     if is_histogram(value):
         return value
     try:
-        statistic = value if isinstance(value, Statistic) else Mean(float(_widen(value)))
-        return statistic.map(float)
+        return value.map(float) if isinstance(value, Statistic) else Mean(float(_wide_copy(value)))
     except (TypeError, ValueError, RuntimeError) as error:
         hint = "add it to the record after reduce_log" if isinstance(value, (str, dict)) else error
         # Returned and not raised: the other ranks would be left waiting, with no word of the cause.
         return ValueError(f"cannot reduce {key!r} to one number, as it is a {_kind(value)} on rank {_rank()}; {hint}")
 
 
-_inside_sink = ContextVar("inside_sink", default=False)
+def _gather(value: Any, room: int = 2048) -> list[Any]:
+    """Like all_gather_object, at half its cost: one round, not two, if every rank's value fits in `room` bytes."""
+    torch, dist = sys.modules.get("torch"), _distributed()
+    if not (torch and dist):
+        return [value]
+    body = pickle.dumps(value)
+    message = bytearray(len(body).to_bytes(8) + body[:room].ljust(room))
+    device = "cpu" if "cpu" in dist.get_backend_config() else torch.accelerator.current_accelerator()
+    received = torch.empty(dist.get_world_size(), len(message), dtype=torch.uint8, device=device)
+    dist.all_gather(list(received), torch.frombuffer(message, dtype=torch.uint8).to(device))
+    messages = [row.tobytes() for row in received.cpu().numpy()]
+    longest = max(int.from_bytes(row[:8]) for row in messages)
+    return _gather(value, longest) if longest > room else [pickle.loads(row[8:]) for row in messages]
 
 
-def reduce_log(log: Mapping[str, Any]) -> Record:
-    """Combines every rank's log into floats and histograms. A collective: all ranks must call it."""
-    if _inside_sink.get():
-        raise RuntimeError(
-            "reduce_log was called inside a sink, which runs on rank 0 alone and would wait for "
-            "the others forever; call log_fn(reduce_log(log)) on every rank instead"
-        )
-    rank_logs = _gather({key: _for_other_ranks(key, value) for key, value in log.items() if value is not None})
-    total: Record = {}
-    for rank_log in rank_logs:
-        for value in rank_log.values():
-            if isinstance(value, ValueError):
-                raise value
-        accum_log(total, rank_log)
-    results = {}
-    for key, value in total.items():
-        owner = next(rank for rank, rank_log in enumerate(rank_logs) if key in rank_log)
-        if isinstance(value, Collect):
-            result = _reduce_collect(key, log.get(key), owner)
-        elif is_histogram(value):
-            result = rank_logs[owner][key]
+def _reduce_collect(key: str, mine: Collect | None, owner: int) -> Any:
+    """A collective: the rank `owner` gets all the items, and all get its result. None if there is none."""
+    items = mine.on_host() if mine else None
+    ranks = [items]
+    if dist := _distributed():
+        ranks = [None] * dist.get_world_size() if dist.get_rank() == owner else []
+        dist.gather_object(items, ranks, dst=owner)
+    result = _gather(_compute_or_warn(key, mine, ranks) if mine and ranks else None)[owner]
+    if result is None:
+        _warned.set(_warned.get() | {key})  # another rank may own it next time
+    return result
+
+
+def _compute_or_warn(key: str, collect: Collect, ranks: list[Any]) -> Any:
+    try:
+        return collect.compute([inputs for inputs in ranks if inputs])
+    except Exception as error:  # a metric must not end a run
+        _warn(f"{key} is left out whenever it cannot be computed: {type(error).__name__}: {error}", once_for=key)
+
+
+def _distributed() -> Any:
+    dist = sys.modules.get("torch.distributed")
+    return dist if dist and dist.is_available() and dist.is_initialized() else None
+
+
+def _rank() -> int:
+    return _distributed().get_rank() if _distributed() else int(os.environ.get("RANK", 0))
+
+
+def _with_first_axis(value: Any) -> Any:
+    if _is_tensor(value):
+        return value if value.ndim else value[None]
+    if hasattr(value, "__array__"):
+        return importlib.import_module("numpy").atleast_1d(value)
+    return [value] if isinstance(value, (str, Mapping)) or not isinstance(value, Iterable) else list(value)
+
+
+def _copy(value: Any) -> Any:
+    return value.detach().clone() if _is_tensor(value) else copy.copy(value)
+
+
+def _to_host(value: Any) -> Any:
+    if _is_tensor(value) and value.is_floating_point() and value.element_size() < 4:  # numpy has no bfloat16
+        return value.cpu().float()
+    return value.cpu() if _is_tensor(value) else value
+
+
+def _pieces(tree: Any) -> list[Any]:
+    """The leaves of nested tuples, in order. It does not recurse: the tree is as deep as there were steps."""
+    pieces, stack = [], [tree]
+    while stack:
+        node = stack.pop()
+        if isinstance(node, tuple):
+            stack.extend(reversed(node))
         else:
-            result = float(value)
-        if result is not None:
-            results[key] = result
-    return results
+            pieces.append(node)
+    return pieces
 
 
-# Reshaping and delivering
+def _join(pieces: list[Any]) -> Any:
+    pieces = [piece for piece in pieces if len(piece)] or pieces[:1]  # an empty one may have any shape and type
+    if any(map(_is_tensor, pieces)):
+        return sys.modules["torch"].cat([sys.modules["torch"].as_tensor(piece) for piece in pieces])
+    return sys.modules["numpy"].concatenate(pieces) if any(map(_is_numpy, pieces)) else list(chain(*pieces))
 
 
-def _matches(key: str, *globs: str) -> bool:
-    return any(key == glob or fnmatchcase(key, glob) for glob in globs)
+def _flatten(values: Any) -> list[float]:
+    values = values.tolist() if hasattr(values, "tolist") else values
+    is_nested = isinstance(values, Iterable) and not isinstance(values, str)
+    return [number for item in values for number in _flatten(item)] if is_nested else [float(values)]
 
 
 def _calculate(fn: Callable[..., Any], *values: Any) -> Any:
     """Calls `fn`, and gives inf or NaN where a tensor would but Python's floats raise."""
     try:
         return fn(*values)
-    except OverflowError:
-        return math.inf
-    except ZeroDivisionError:
-        return math.nan
+    except (OverflowError, ZeroDivisionError) as error:
+        return math.inf if isinstance(error, OverflowError) else math.nan
     except ValueError as error:
         if re.match("math domain error|expected a .*(input|number).*, got|cannot convert float NaN", str(error)):
             return math.nan
         raise
 
 
-def maybe_transform(glob: str, fn: Callable[[Any], Any]) -> Transform:
-    """Applies `fn` to the value of each key that matches. None or a histogram stays, if `fn` cannot take it."""
-
-    def apply(value: Any) -> Any:
-        try:
-            return _calculate(fn, value)
-        except Exception:
-            if value is None or is_histogram(value):
-                return value
-            raise
-
-    return lambda record: {k: apply(v) if _matches(k, glob) else v for k, v in record.items()}
-
-
-def include(*globs: str) -> Transform:
-    """Keeps only the keys that match."""
-    return lambda record: {k: v for k, v in record.items() if _matches(k, *globs)}
-
-
-def exclude(*globs: str) -> Transform:
-    """Drops the keys that match."""
-    return lambda record: {k: v for k, v in record.items() if not _matches(k, *globs)}
-
-
-def rename(mapping: Mapping[str, str]) -> Transform:
-    """Gives keys new names, given as {old: new}."""
-    return lambda record: {mapping.get(k, k): v for k, v in record.items()}
-
-
-def derive(key: str, fn: Callable[..., Any], *sources: str) -> Transform:
-    """Adds `key` as `fn` of the values of `sources`, if all are there and none is None."""
-
-    def transform(record: Record) -> Record:
-        values = [record.get(source) for source in sources]
-        if any(value is None for value in values):
-            return dict(record)
-        return {**record, key: _calculate(fn, *values)}
-
-    return transform
-
-
-def compose(*fns: Callable[[Record], Any]) -> Callable[[Record], Any]:
-    """Chains transforms left to right. The last may be a sink."""
-
-    def chain(record: Record) -> Any:
-        result = dict(record)
-        for stage, fn in enumerate(fns):
-            try:
-                result = fn(result)
-            except (AttributeError, TypeError) as error:
-                if isinstance(result, Mapping):
-                    raise
-                raise TypeError(
-                    f"stage {stage} of compose returned {type(result).__name__}, which the next cannot take "
-                    f"({error}); only the last may be a sink, and make_log_fn takes several"
-                ) from error
-        return result
-
-    return chain
-
-
-def make_log_fn(*sinks: Sink) -> Callable[[Record], None]:
-    """Returns a function that hands each sink its own copy of a record, on global rank 0 only."""
-
-    def log_fn(record: Record) -> None:
-        if _rank() != 0:
-            return
-        token = _inside_sink.set(True)
-        try:
-            for sink in sinks:
-                sink(_map_leaves(lambda value: value, record))
-        finally:
-            _inside_sink.reset(token)
-
-    return log_fn
-
-
-def _plain(key: str, value: Any) -> Any:
+def _plain(value: Any, otherwise: Callable[[Any], Any] = lambda value: value) -> Any:
     """Turns a statistic, a tensor or an array into Python's own values. It sees this rank's share alone."""
     if isinstance(value, Collect):
-        return _compute_or_warn(key, value, [value.on_host()])
-    if isinstance(value, Statistic):
-        return float(value)
-    return value.tolist() if hasattr(value, "tolist") else value
+        return _compute_or_warn(repr(value), value, [value.on_host()])
+    if isinstance(value, (Statistic, Mapping)):
+        return float(value) if isinstance(value, Statistic) else dict(value)
+    return value.tolist() if hasattr(value, "tolist") else otherwise(value)
 
 
-def _strict_json(value: Any, key: str = "") -> Any:
-    value = _plain(key, value)
-    if isinstance(value, Mapping):
-        return {name: _strict_json(item, name) for name, item in value.items()}
-    if isinstance(value, (list, tuple)):
-        return [_strict_json(item, key) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value
+def _map_leaves(fn: Callable[[Any], Any], value: Any) -> Any:
+    """Copies nested dicts and lists, with `fn` applied to all else in them."""
+    if isinstance(value, dict):
+        return {key: _map_leaves(fn, item) for key, item in value.items()}
+    return [_map_leaves(fn, item) for item in value] if isinstance(value, list) else fn(value)
 
 
-def jsonl_sink(run_dir: os.PathLike[str] | str) -> Sink:
-    """A sink that appends to the run's metrics.jsonl, with null for numbers that are not finite."""
+def _matches(key: str, *globs: str) -> bool:
+    return any(key == glob or fnmatchcase(key, glob) for glob in globs)
 
-    def append(record: Record) -> None:
-        if record is None:
-            raise TypeError("jsonl_sink takes a dict, not None")
-        line = json.dumps(_strict_json(record), default=str)
-        path = Path(os.fspath(run_dir), METRICS_FILE)  # anew each time: run_dir may name another folder by now
-        if not path.parent.exists():
-            path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("ab") as file:  # closing makes the line visible to other NFS clients
-            file.write(f"{line}\n".encode())
 
-    return append
+def _kind(value: Any) -> str:
+    return "histogram" if is_histogram(value) else type(value).__name__
+
+
+def _is_tensor(value: Any) -> bool:
+    return hasattr(value, "detach")
+
+
+def _is_numpy(value: Any) -> bool:
+    numpy = sys.modules.get("numpy")
+    return numpy is not None and isinstance(value, (numpy.ndarray, numpy.generic))
+
+
+def _as_tensor(value: Any, like: Any) -> Any:
+    return value if _is_tensor(value) else like.new_full((), value)  # filling, unlike copying, takes no wait
+
+
+def _warn(message: str, once_for: str | None = None) -> None:
+    if once_for not in _warned.get():
+        with suppress(OSError):  # the terminal may be gone
+            print(f"warning: {message}", file=sys.stderr, flush=True)
+    if once_for is not None:
+        _warned.set(_warned.get() | {once_for})
+
+
+_IN_LOG_RELAY = """main background_relays Job read_job KILLED wandb_tracker tensorboard_tracker Tracker load_tracker
+parse_trackers TrackerNotFoundError BUILT_IN_TRACKERS atomic_write sync_to_disk try_lock rewind_metrics CONFIG_FILE
+JOB_FILE LOCK_FILE EXIT_WAIT_SECONDS WANDB_UPLOAD_SECONDS SILENCE_SECONDS FIRST_PORTION"""
+_COPY_LOG_RELAY = "the relay and the trackers are in the folder log_relay/; copy it beside log_utils.py too"
 
 
 def __getattr__(name: str) -> Any:
     """Finds the names of the relay and the trackers in log_relay/."""
-    if not name.startswith("_"):
+    forwarded = _IN_LOG_RELAY.split() if importlib.util.find_spec("log_relay") else []
+    if name == "__all__":
+        return [own for own in globals() if not own.startswith("_")] + forwarded
+    if name in forwarded:
         return getattr(importlib.import_module("log_relay"), name)
-    raise AttributeError(name)
+    if name in _IN_LOG_RELAY.split():
+        _warn(f"no {name}: {_COPY_LOG_RELAY}")  # an import statement would drop the text of an error
+    raise AttributeError(f"module 'log_utils' has no attribute {name!r}")
 
 
 if __name__ == "__main__":
-    sys.exit(__getattr__("main")())
+    sys.exit(__getattr__("main")() if importlib.util.find_spec("log_relay") else f"error: {_COPY_LOG_RELAY}")

@@ -22,43 +22,41 @@ def background_relays(
     """Follows the run's log into each tracker, and on exit gives them a bounded time to finish.
 
     Each has its own process, so none can take the loop's GIL, its random numbers or its life.
-    With `note_job`, rank 0 keeps job.json, from which any relay learns the job's command and outcome.
+    With `note_job`, rank 0 keeps `command` (or sys.argv) and the outcome in job.json, and holds train.lock until the
+    exit. That also ends a lock on train.lock that this process took before.
     """
     folder = Path(run_dir).absolute()
     job = Job()
+    relays: dict[str, subprocess.Popen[bytes]] = {}
     with ExitStack() as stack:
-        relays: dict[str, subprocess.Popen[bytes]] = {}
         lock = None
         if note_job and _rank() == 0:
-            with suppress(OSError):  # relays see by this lock that the job lives; taking it twice is fine
+            with suppress(OSError):  # relays see by this lock that the job lives
                 lock = stack.enter_context(holding_lock(folder / LOCK_FILE))
-        stack.callback(_wait_for_relays, folder, relays)  # runs last, so that the relays find the outcome
+        stack.callback(_wait_for_relays, folder, relays)  # runs after noted() ends, so that they find the outcome
         if lock is not None:
             stack.enter_context(noted(folder, job, command or sys.argv))
+        env = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
         for name in trackers:
-            relays[name] = subprocess.Popen(
-                [sys.executable, *relay_arguments(folder, name), "--until-stdin"],
-                stdin=subprocess.PIPE,
-                bufsize=0,
-                env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
-                start_new_session=True,
-            )
+            argv = [sys.executable, *relay_arguments(folder, name), "--until-stdin"]
+            relays[name] = subprocess.Popen(argv, bufsize=0, stdin=subprocess.PIPE, env=env, start_new_session=True)
         yield job
 
 
 def _wait_for_relays(run_dir: Path, relays: dict[str, subprocess.Popen[bytes]]) -> None:
     deadline = time.monotonic() + EXIT_WAIT_SECONDS
-    for relay in relays.values():
-        assert relay.stdin
-        with suppress(OSError), relay.stdin:
-            relay.stdin.write(b"\n")  # closing is not enough: forked children share the pipe
-    for name, relay in relays.items():
-        with suppress(subprocess.TimeoutExpired):
-            relay.wait(max(0, deadline - time.monotonic()))
-        if relay.returncode not in (0, EXIT_WARNED):
-            with suppress(OSError):
-                os.killpg(relay.pid, signal.SIGKILL)
-            late = relay.returncode in (None, -signal.SIGALRM)
-            cause = f"not done after {EXIT_WAIT_SECONDS} s" if late else "its process died"
-            warn_undelivered(run_dir, name, cause)
-            relay.wait()
+    for pipe in filter(None, (relay.stdin for relay in relays.values())):
+        with suppress(OSError), pipe:
+            pipe.write(b"\n")  # closing is not enough: forked children share the pipe
+    try:
+        for relay in relays.values():
+            with suppress(subprocess.TimeoutExpired):
+                relay.wait(max(0, deadline - time.monotonic()))
+    finally:  # even after a Ctrl-C, no child stays behind
+        for name, relay in relays.items():
+            if relay.poll() not in (0, EXIT_WARNED):
+                is_late = relay.returncode in (None, -signal.SIGALRM)
+                with suppress(OSError):
+                    os.killpg(relay.pid, signal.SIGKILL)
+                relay.wait()
+                warn_undelivered(run_dir, name, "not done in time" if is_late else "its process died")

@@ -12,8 +12,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from log_relay.lookup import TrackerNotFoundError, parse_trackers
 from log_relay.relay import EXIT_WAIT_SECONDS, EXIT_WARNED, Relay
+from log_relay.trackers import TrackerNotFoundError, parse_trackers
 from log_utils import METRICS_FILE
 
 

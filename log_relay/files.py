@@ -3,10 +3,10 @@
 import json
 import mmap
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
 from log_utils import METRICS_FILE, Record, _warn
 
@@ -35,9 +35,9 @@ def atomic_write(path: Path) -> Iterator[IO[bytes]]:
         with suppress(OSError):  # some mounts cannot sync a folder
             sync_to_disk(path.parent)
     except OSError as error:
-        if error.errno and not error.filename:  # a failed write, as on a full disk, names no file
-            error.filename = str(path)
-        raise
+        if error.filename:
+            raise
+        raise OSError(error.errno, error.strerror or str(error), str(path)) from error  # a failed write names no file
     finally:
         partial.unlink(missing_ok=True)
 
@@ -70,45 +70,41 @@ def holding_lock(path: Path) -> Iterator[int | None]:
             os.close(descriptor)
 
 
-def inode(path: Path) -> int | None:
-    """Tells a file from a later one of the same name, as long as the first is held open."""
-    try:
-        return path.stat().st_ino
-    except OSError:
-        return None
-
-
 def write_json(path: Path, content: Record) -> None:
     with atomic_write(path) as file:
         file.write(json.dumps(content).encode())
 
 
 def read_json(path: Path) -> Record:
-    try:
+    with suppress(FileNotFoundError):
         return json.loads(path.read_bytes())
-    except FileNotFoundError:
-        return {}
+    return {}
 
 
-def parse_record(line: bytes) -> Record | None:
+def read_sample(read: Callable[[Path], Any], path: str) -> Any:
+    try:
+        return read(Path(path))
+    except Exception as error:  # one damaged sample must not hold back every later record
+        _warn(f"skipped the sample {path}: {error}")
+
+
+def parse_record(line: bytes) -> Record:
+    """Gives {} for a damaged line."""
     with suppress(ValueError):
         record = json.loads(line)
         if isinstance(record, dict) and type(record.get("step")) is int and line.endswith(b"\n"):
             return record
-    return None
+    return {}
 
 
 def rewind_metrics(run_dir: Path, step: int) -> Record:
-    """Moves what follows `step` into metrics.abandoned.jsonl. Returns the last record that stays.
-
-    It reads from the end, so its cost does not grow with the log.
-    """
-    last = None
+    """Moves what follows `step` into metrics.abandoned.jsonl. Returns the last record that stays."""
+    last: Record = {}
     with (run_dir / METRICS_FILE).open("a+b") as file:
         if not (end := file.tell()):
-            return {}
+            return last
         with mmap.mmap(file.fileno(), end, access=mmap.ACCESS_COPY) as log:
-            while end and last is None:
+            while end and not last:  # from the end, so that the cost does not grow with the log
                 start = log.rfind(b"\n", 0, end - 1) + 1
                 record = parse_record(log[start:end])
                 if record and record["step"] <= step:
@@ -122,4 +118,4 @@ def rewind_metrics(run_dir: Path, step: int) -> Record:
                 aside.write(tail.removesuffix(b"\n") + b"\n")
             sync_to_disk(abandoned)
             file.truncate(end)
-    return last or {}
+    return last

@@ -1,4 +1,4 @@
-"""The job's note: its command and how it ended, for relays on any machine."""
+"""The job's note, job.json: its command and how it ended, for relays on any machine."""
 
 import os
 import signal
@@ -10,10 +10,11 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from log_relay.files import JOB_FILE, LOCK_FILE, inode, read_json, write_json
-from log_utils import Record
+from log_relay.files import JOB_FILE, LOCK_FILE, read_json, write_json
+from log_utils import METRICS_FILE, Record
 
 KILLED = 128 + 9  # the exit code of a job that could not note its own
+SILENCE_SECONDS = 600  # without a record, after which a job on another machine may be taken for killed
 
 
 @dataclass
@@ -26,17 +27,9 @@ class Job:
 @contextmanager
 def noted(run_dir: Path, job: Job, command: list[str]) -> Iterator[None]:
     """Writes job.json on entry, and adds the exit code on leaving. It never fails a job."""
-    note = {
-        "command": [sys.executable, *command],
-        "program": os.path.abspath(command[0]),
-        "host": socket.gethostname(),
-        "pid": os.getpid(),
-        "started": time.time(),
-        "exit_code": None,
-    }
-    lock = None
+    note: Record = {"command": [sys.executable, *command], "program": os.path.abspath(command[0]), "exit_code": None}
+    note |= {"host": socket.gethostname(), "pid": os.getpid(), "started": time.time()}
     with suppress(OSError):
-        lock = inode(run_dir / LOCK_FILE)
         write_json(run_dir / JOB_FILE, note)
     try:
         yield
@@ -48,8 +41,7 @@ def noted(run_dir: Path, job: Job, command: list[str]) -> Iterator[None]:
         raise
     finally:
         with suppress(OSError, ValueError):
-            owns_folder = inode(run_dir / LOCK_FILE) == lock and read_json(run_dir / JOB_FILE) == note
-            if owns_folder:
+            if read_json(run_dir / JOB_FILE) == note:  # else the folder is gone, or another job's
                 write_json(run_dir / JOB_FILE, note | {"exit_code": int(job.exit_code)})
 
 
@@ -82,3 +74,11 @@ def read_job(run_dir: Path) -> Record:
             return read_job(run_dir) if ended_meanwhile else job | {"exit_code": KILLED}
         return job
     return {}
+
+
+def is_over(run_dir: Path, job: Record) -> bool:
+    """Some mounts show no lock to other machines, and there a living job looks killed."""
+    if job.get("exit_code") != KILLED or runs_here(job):
+        return job.get("exit_code") is not None
+    files = [run_dir / JOB_FILE, run_dir / METRICS_FILE]
+    return time.time() - max(file.stat().st_mtime for file in files if file.exists()) > SILENCE_SECONDS

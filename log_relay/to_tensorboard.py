@@ -9,7 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from log_relay.trackers import continues_step, read_sample
+from log_relay.files import read_sample
+from log_relay.ledger import continues_step
 from log_utils import Record, Sink, _plain, exclude, is_histogram
 
 
@@ -43,14 +44,15 @@ def tensorboard_tracker(run_dir: Path, config: Record) -> Iterator[Sink]:
         step = record["step"]
         wall_time = record.get("time") or time.time()
         values = []
-        if step < last_step:  # START erases what was written from its step on
+        is_redone = step < last_step or (step == last_step and continues_step.get() is False)
+        if is_redone:  # or the first; START erases what was written from its step on
             stale_from = step + 1 if continues_step.get() else step
             start = SessionLog(status=SessionLog.START)
             writer.add_event(Event(step=stale_from, wall_time=wall_time, session_log=start))
             values.append(text("config", json.dumps(config, indent=2, ensure_ascii=False)))
         last_step = step
         for key, value in exclude("step", "time")(record).items():
-            value = _plain(key, value)  # a loop may use this as its own sink
+            value = _plain(value)  # a loop may use this as its own sink
             if isinstance(value, (int, float)):
                 values.append(Summary.Value(tag=key, simple_value=value))
             elif isinstance(value, str):

@@ -9,12 +9,27 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from log_relay.files import read_json, write_json
+from log_relay.files import read_json, read_sample, write_json
 from log_relay.jobs import read_job, runs_here
-from log_relay.trackers import StartOver, TryAgain, read_sample
 from log_utils import Record, Sink, Statistic, _plain, is_histogram
 
 WANDB_UPLOAD_SECONDS = 60
+
+
+class StartOver(RuntimeError):
+    """The tracker has none of what it was sent, so the relay sends the whole log again."""
+
+
+class TryAgain(ConnectionError):
+    """The tracker's own helper process has died, so the relay opens the tracker once more."""
+
+
+def wandb_destination() -> str:
+    """The ledger's name. What wandb took while offline or disabled, its server still lacks."""
+    import wandb
+
+    mode = wandb.setup().settings.mode
+    return "wandb" if mode == "online" else f"wandb-{mode}"
 
 
 def _wandb_job_settings(job: Record) -> Record:
@@ -143,9 +158,9 @@ def wandb_tracker(run_dir: Path, config: Record) -> Iterator[Sink]:
             return wandb.Html(f"<pre>{html.escape(path.read_text('utf-8', 'replace'))}</pre>")
         return path.name
 
-    def for_wandb(key: str, value: Any) -> Any:
+    def for_wandb(value: Any) -> Any:
         if isinstance(value, Statistic):  # a loop may use this as its own sink
-            value = _plain(key, value)
+            value = _plain(value)
         if not is_histogram(value):
             return value
         return wandb.Histogram(np_histogram=(value["counts"], value["edges"])) if value["counts"] else None
@@ -154,7 +169,7 @@ def wandb_tracker(run_dir: Path, config: Record) -> Iterator[Sink]:
         nonlocal next_row
         if _is_summed_up(record, arrived):
             return
-        record = {key: for_wandb(key, value) for key, value in record.items()}
+        record = {key: for_wandb(value) for key, value in record.items()}
         if isinstance(record.get("sample"), str):
             record["sample"] = read_sample(media, record["sample"])
         if isinstance(record.get("time"), (int, float)) and record["time"] > 1e9:  # a date, and not a duration

@@ -1,30 +1,51 @@
-"""What trackers and the relay share."""
+"""Finds a tracker by its name. Leaving one without an error promises that all it was given has been delivered."""
 
+import importlib.util
+import os
+import re
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from contextvars import ContextVar
 from pathlib import Path
-from typing import Any
 
-from log_utils import Record, Sink, _warn
+from log_relay.to_tensorboard import tensorboard_tracker
+from log_relay.to_wandb import wandb_tracker
+from log_utils import Record, Sink
 
 Tracker = Callable[[Path, Record], AbstractContextManager[Sink]]
-
-# Whether the line before the record in hand has the same step. Only a relay can tell that from a redone step.
-continues_step: ContextVar[bool] = ContextVar("continues_step", default=False)
+BUILT_IN_TRACKERS: dict[str, Tracker] = {"wandb": wandb_tracker, "tensorboard": tensorboard_tracker}
 
 
-class StartOver(RuntimeError):
-    """The tracker has none of what it was sent, so the relay sends the whole log again."""
+class TrackerNotFoundError(ValueError):
+    """A mistyped tracker, or one whose package is missing."""
 
 
-class TryAgain(ConnectionError):
-    """The tracker's own helper process has died, so the relay opens the tracker once more."""
-
-
-def read_sample(read: Callable[[Path], Any], path: str) -> Any:
+def load_tracker(name: str) -> Tracker:
+    if name in BUILT_IN_TRACKERS:
+        if importlib.util.find_spec(name) is None:
+            raise TrackerNotFoundError(f"tracker {name} needs its package: pip install {name}")
+        return BUILT_IN_TRACKERS[name]
+    if not re.fullmatch(r"\w[\w.]*:\w+", name):
+        known = ", ".join(BUILT_IN_TRACKERS)
+        raise TrackerNotFoundError(f"unknown tracker {name!r}; use none, {known} or module:factory")
+    module, factory = name.split(":")
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())
     try:
-        return read(Path(path))
-    except Exception as error:  # one damaged sample must not hold back every later record
-        _warn(f"skipped the sample {path}: {error}")
-        return None
+        return getattr(importlib.import_module(module), factory)
+    except (ImportError, AttributeError) as error:
+        fix = "check the spelling, or pip install what is missing"
+        raise TrackerNotFoundError(f"tracker {name}: {error}; {fix}") from error
+
+
+def parse_trackers(names: str) -> list[str]:
+    """Splits a value of --trackers, and raises TrackerNotFoundError for one that cannot exist."""
+    chosen = dict.fromkeys(name.strip() for name in names.split(","))
+    trackers = [name for name in chosen if name.lower() not in ("", "none")]
+    for name in trackers:
+        try:
+            load_tracker(name)
+        except Exception as error:  # any other fault is the relay's to report: it must not stop a run
+            if isinstance(error, TrackerNotFoundError):
+                raise
+    return trackers

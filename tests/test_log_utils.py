@@ -1,9 +1,12 @@
 import copy
+import inspect
 import itertools
 import json
 import math
+import shutil
 import sys
 from collections import Counter
+from types import MappingProxyType, SimpleNamespace
 
 import numpy as np
 import pytest
@@ -11,6 +14,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+import log_utils
 from harness import ROOT, TORCHRUN, Job, read_lines
 from log_utils import (
     Collect,
@@ -115,6 +119,8 @@ def test_each_sink_gets_its_own_copy_on_rank_zero_only(monkeypatch):
 def test_the_file_is_strict_json_and_keys_stay_text(tmp_path):
     jsonl_sink(tmp_path)({"step": 1, 'a"\n\u2028é': math.inf, "deep": [torch.tensor(math.nan)]})
     assert read_lines(tmp_path / "metrics.jsonl") == [{"step": 1, 'a"\n\u2028é': None, "deep": [None]}]
+    jsonl_sink(tmp_path)({"NaN": "NaN", "path": tmp_path, "view": MappingProxyType({"a": (np.int8(1), -math.inf)})})
+    assert read_lines(tmp_path / "metrics.jsonl")[1] == {"NaN": "NaN", "path": str(tmp_path), "view": {"a": [1, None]}}
 
 
 @given(st.integers(0, 60), st.integers(0, 6))
@@ -127,46 +133,75 @@ def test_rewinding_a_log_cut_anywhere_loses_no_byte(tmp_path_factory, length, st
     assert "".join(path.read_text() for path in sorted(folder.iterdir(), reverse=True)).strip() == text.strip()
 
 
-def test_the_file_works_alone_with_no_packages(tmp_path):
-    text = (ROOT / "log_utils.py").read_text()
-    (tmp_path / "log_utils.py").write_text(text)
+RELEASED_CALLS = """
+accum_log(log, new); reduce_log(log); maybe_transform(glob, fn); include(*globs); exclude(*globs); rename(mapping)
+derive(key, fn, *sources); compose(*fns); make_log_fn(*sinks); jsonl_sink(run_dir); histogram(values, bins=64)
+is_histogram(value); Statistic(value); Sum(value); Max(value); Min(value); Mean(value, weight=1); Collect(fn, *tensors)
+Statistic.combine(self, a, b); Statistic.with_parts(self, *parts); Statistic.map(self, fn); Collect.on_host(self)
+Collect.compute(self, ranks); sync_to_disk(path); atomic_write(path); try_lock(path); rewind_metrics(run_dir, step)
+Job(exit_code=0); read_job(run_dir); wandb_tracker(run_dir, config); tensorboard_tracker(run_dir, config); main()
+load_tracker(name); parse_trackers(names); background_relays(run_dir, trackers, note_job=False, command=None)
+"""
+RELEASED_VALUES = {
+    "METRICS_FILE": "metrics.jsonl",
+    "CONFIG_FILE": "config.json",
+    "JOB_FILE": "job.json",
+    "LOCK_FILE": "train.lock",
+    "EXIT_WAIT_SECONDS": 20,
+    "WANDB_UPLOAD_SECONDS": 60,
+    "FIRST_PORTION": 32,
+    "SILENCE_SECONDS": 600,
+    "KILLED": 137,
+}
+
+
+def test_every_released_name_keeps_its_arguments():
+    starred = {}
+    exec("from log_utils import *", starred)
+    for call in RELEASED_CALLS.strip().replace("; ", "\n").splitlines():
+        name = call.partition("(")[0]
+        parameters = inspect.signature(eval(name, starred)).parameters.values()
+        assert f"{name}({', '.join(str(p.replace(annotation=p.empty)) for p in parameters)})" == call
+    assert {name: starred[name] for name in RELEASED_VALUES} == RELEASED_VALUES
+    assert {"Record", "Transform", "Sink", "Tracker"} <= starred.keys()
+    assert issubclass(log_utils.TrackerNotFoundError, ValueError) and not hasattr(log_utils, "wandb_traker")
+    assert log_utils.BUILT_IN_TRACKERS["wandb"] is log_utils.wandb_tracker
+
+
+def test_the_file_works_alone_with_no_packages_and_says_what_else_to_copy(tmp_path):
+    shutil.copy(ROOT / "log_utils.py", tmp_path)
+
+    def run(*arguments, code=0):
+        return Job([sys.executable, "-S", *arguments], tmp_path, {}).finish(code)
+
     source = """
-import importlib.util
+import importlib.util, log_utils
 from log_utils import *
-assert importlib.util.find_spec("torch") is None
+assert importlib.util.find_spec("torch") is None and not hasattr(log_utils, "anything")
 log = accum_log({"a": Mean(1, 3)}, {"a": Mean(5, 1), "b": Collect(max, [2, 7]), "c": histogram([1, 2])})
 make_log_fn(jsonl_sink("."), compose(exclude("c"), maybe_transform("a", abs), print))(reduce_log(log))
 """
-    assert Job([sys.executable, "-S", "-c", source], tmp_path, {}).finish() == "{'a': 2.0, 'b': 7.0}\n"
+    assert run("-c", source) == "{'a': 2.0, 'b': 7.0}\n"
+    (line,) = run("log_utils.py", "relay", ".", "--to", "wandb", code=1).splitlines()
+    assert "log_relay/; copy it" in line
+    assert "log_relay/; copy it" in run("-c", "from log_utils import wandb_tracker", code=1)
+    run("-c", "import log_utils; assert not hasattr(log_utils, 'read_job')")
 
 
-def test_two_ranks_reduce_different_keys_and_a_sink_may_not(fork):
-    (fork.folder / "ranks.py").write_text("""
-import json, torch, torch.distributed as dist
-from log_utils import *
-dist.init_process_group("gloo")
-logs = [
-    {"plain": 1, "mean": Mean(1, 1), "sum": Sum(1), "max": Max(5), "min": Min(5), "zero": 4},
-    {"min": Min(2), "max": Max(2), "sum": Sum(torch.tensor(2)), "mean": Mean(5, 3), "plain": torch.tensor(2.0)},
-]
-logs[1] |= {f"many/{n}": n for n in range(500)}
-result = reduce_log(logs[dist.get_rank()])
-try:
-    make_log_fn(reduce_log)({})
-except RuntimeError:
-    result["raised"] = 1
-result |= reduce_log({"after": 1} if dist.get_rank() else {})
-with open(f"rank{dist.get_rank()}.json", "w") as file:
-    json.dump(result, file)
-dist.destroy_process_group()
-""")
-    fork.spawn(*TORCHRUN, "--standalone", "--nproc-per-node=2", "ranks.py").finish()
-    expected = {"plain": 1.5, "mean": 4, "sum": 3, "max": 5, "min": 2, "zero": 4, "after": 1}
-    expected |= {f"many/{n}": n for n in range(500)}
-    assert [json.loads((fork.folder / f"rank{n}.json").read_text()) for n in (0, 1)] == [
-        expected | {"raised": 1},
-        expected,
-    ]
+@pytest.mark.parametrize(("device", "dtype"), [("cpu", "float64"), ("mps", "float32"), ("xpu", "float32")])
+def test_sums_have_64_bits_where_the_device_has_them(monkeypatch, device, dtype):
+    class Elsewhere(torch.Tensor):
+        is_mps = device == "mps"
+        is_xpu = device == "xpu"
+
+    monkeypatch.setattr(torch.xpu, "get_device_properties", lambda _: SimpleNamespace(has_fp64=False))
+    log = {}
+    for number in (2048, 1):  # float16 cannot hold the sum
+        value = torch.tensor(number).half().as_subclass(Elsewhere)
+        accum_log(log, {"plain": value, "sum": Sum(value), "mean": Mean(value, value), "max": Max(value)})
+    parts = [log["plain"], *log["sum"].parts, *log["mean"].parts, *log["max"].parts]
+    assert {part.dtype for part in parts} == {getattr(torch, dtype)}
+    assert reduce_log(log) == {"plain": 2049, "sum": 2049, "mean": (2048**2 + 1) / 2049, "max": 2048}
 
 
 @pytest.mark.parametrize("wrap", [torch.tensor, np.array, list])
@@ -217,6 +252,9 @@ def test_a_collect_without_a_number_is_left_out_with_one_warning(fn, capsys, rec
     assert reduce_log(log) == reduce_log(log) == {"other": 1}
     (warning,) = capsys.readouterr().err.splitlines()
     assert key in warning and not [w for w in recwarn if "class" in str(w.message)]
+    make_log_fn()  # as the next run in this process does
+    reduce_log(log)
+    assert capsys.readouterr().err.splitlines() == [warning]
 
 
 def test_map_reaches_every_tensor():
@@ -256,27 +294,45 @@ def test_a_histogram_agrees_with_numpy_and_passes_through_a_log(tmp_path):
     assert sum(histogram(values.bfloat16())["counts"]) == 1000
 
 
-def test_three_ranks_collect_unequal_amounts_and_call_once(fork):
+def test_three_ranks_reduce_different_keys_and_collect_unequal_amounts(fork):
     (fork.folder / "ranks.py").write_text("""
 import json, torch, torch.distributed as dist
 from log_utils import *
 dist.init_process_group("gloo")
 rank, log, calls = dist.get_rank(), {}, []
+logs = [
+    {"plain": 1, "mean": Mean(1, 1), "sum": Sum(1), "max": Max(5), "min": Min(5), "zero": 4},
+    {"min": Min(2), "max": Max(2), "sum": Sum(torch.tensor(2)), "mean": Mean(5, 3), "plain": torch.tensor(2.0)},
+    {f"many/{n}": n for n in range(500)},
+]
+results = {"numbers": reduce_log(logs[rank])}
+try:
+    make_log_fn(reduce_log)({})
+except RuntimeError as error:
+    results["in a sink"] = "would hang" in str(error)
+try:
+    reduce_log({"words": "text"} if rank == 2 else {})
+except ValueError as error:
+    results["text"] = "'words'" in str(error) and "rank 2" in str(error)
+
 if rank:
     for piece in torch.arange(1000.0 * rank**3).split(300):
         accum_log(log, {"dot": Collect(lambda a, b: calls.append(1) or a.double() @ b.double(), piece, piece % 7)})
     log |= {"misfit": Collect(len, torch.ones(1, rank)), "histogram": histogram([rank])}
 log["count"] = Collect(len, torch.ones(rank, 2) if rank else [])
-results = [reduce_log(log), reduce_log({"misfit": Collect(lambda v: 1 / 0, [1])}), len(calls)]
+results["collected"] = [reduce_log(log), reduce_log({"misfit": Collect(lambda v: 1 / 0, [1])}), len(calls)]
 with open(f"rank{rank}.json", "w") as file:
     json.dump(results, file)
 dist.destroy_process_group()
 """)
     output = fork.spawn(*TORCHRUN, "--standalone", "--nproc-per-node=3", "ranks.py").finish()
+    numbers = {"plain": 1.5, "mean": 4, "sum": 3, "max": 5, "min": 2, "zero": 4} | {f"many/{n}": n for n in range(500)}
     dot = sum(n * (n % 7) for count in (1000, 8000) for n in range(count))
-    expected = {"count": 3, "dot": dot, "histogram": histogram([1])}
+    collected = {"count": 3, "dot": dot, "histogram": histogram([1])}
     for rank in range(3):
-        assert json.loads((fork.folder / f"rank{rank}.json").read_text()) == [expected, {}, rank == 1]
+        results = json.loads((fork.folder / f"rank{rank}.json").read_text())
+        assert results.pop("in a sink", False) == (rank == 0)
+        assert results == {"numbers": numbers, "text": True, "collected": [collected, {}, rank == 1]}
     assert output.count("warning: misfit") == 1
 
 

@@ -6,11 +6,15 @@ import shlex
 import shutil
 import signal
 import sys
+import threading
+import zlib
 
+import psutil
 import pytest
 
 from harness import append_records, assert_same_run, read_lines, wait_until_gone
-from log_utils import read_job, rewind_metrics
+from log_relay import background_relays, read_job, rewind_metrics
+from log_relay.files import holding_lock
 
 TRACKERS = """
 import json, os, random, signal, time
@@ -34,25 +38,6 @@ def queued(run_dir, config):
         raise OSError("the upload failed")
     with open("got", "a") as file:
         file.writelines(json.dumps(record) + "\\n" for record in queue)
-
-@contextmanager
-def narrow(run_dir, config):
-    # Gets 200 records through in the life of one relay, and then hangs.
-    global room
-    queue = []
-    yield queue.append
-    room -= len(queue)
-    while room < 0:
-        time.sleep(1)
-    with open("got", "a") as file:
-        file.writelines(json.dumps(record) + "\\n" for record in queue)
-
-room = 200
-
-@contextmanager
-def slow(run_dir, config):
-    with direct(run_dir, config) as sink:
-        yield lambda record: (time.sleep(0.01), sink(record))
 
 @contextmanager
 def outcome(run_dir, config):
@@ -91,7 +76,7 @@ with background_relays("run", sys.argv[1].split(), note_job="RERUN" not in os.en
 def start_job(fork, trackers, body="", **env):
     """A plain loop with relays, which starts much faster than train.py."""
     (fork.folder / "job.py").write_text(JOB)
-    job = fork.spawn(sys.executable, "job.py", trackers, body, **env)
+    job = fork.spawn(sys.executable, "job.py", trackers, body, literal=True, **env)
     if "wait()" in body:
         job.wait_until((fork.folder / "waiting").exists)
     return job
@@ -188,9 +173,10 @@ def test_memory_does_not_grow_with_the_log(fork, got):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("trouble", ["1 / 0", "os.kill(os.getpid(), signal.SIGKILL)", "while True: pass"])
+@pytest.mark.parametrize("trouble", ["1 / 0", "os.kill(os.getpid(), signal.SIGKILL)", "while True: time.sleep(1)"])
 def test_a_tracker_never_costs_a_run(fork, got, unbroken, trouble):
-    fork.edit("log_relay/relay.py", "EXIT_WAIT_SECONDS = 20", "EXIT_WAIT_SECONDS = 4")
+    if "sleep" in trouble:
+        fork.edit("log_relay/relay.py", "EXIT_WAIT_SECONDS = 20", "EXIT_WAIT_SECONDS = 3")
     output = fork.train("--trackers mine:direct", TROUBLE=trouble)
     assert_same_run(fork, unbroken())
     (warning,) = [line for line in output.splitlines() if line.startswith("warning")]
@@ -209,12 +195,12 @@ def test_a_signal_to_the_whole_job_still_delivers_the_last_record(fork, got):
     assert got("config")[0] == json.loads((fork.run_dir / "config.json").read_text())
 
 
-@pytest.mark.parametrize("name", ["SIGHUP", "SIGINT", "SIGTERM", "SIGUSR1"])
-def test_a_stop_signal_leaves_the_relay_of_a_job_alive(fork, got, name):
+def test_a_stop_signal_leaves_the_relay_of_a_job_alive(fork, got):
     job = start_job(fork, "mine:direct", "log(1); wait(); log(2)")
     job.wait_until(got)
     _, relay = job.family()
-    relay.send_signal(getattr(signal, name))
+    for number in (signal.SIGHUP, signal.SIGINT, signal.SIGTERM, signal.SIGUSR1):
+        relay.send_signal(number)
     release(fork)
     assert job.finish() == ""
     assert got() == [1, 2]
@@ -245,17 +231,92 @@ def test_a_relay_under_nohup_goes_on(fork, got):
         relay.process.send_signal(signal.SIGHUP)
 
 
-@pytest.mark.parametrize("tracker", ["mine:slow", "mine:narrow"])
-def test_short_jobs_work_off_a_backlog(fork, got, tracker):
-    count = 300
-    fork.edit("log_relay/relay.py", "EXIT_WAIT_SECONDS = 20", "EXIT_WAIT_SECONDS = 3")
-    append_records(fork.run_dir, range(count))
-    assert "deliver the rest" in start_job(fork, tracker).finish()
-    assert 0 < len(got()) < count
-    for _ in range(10):
-        if "warning" not in start_job(fork, tracker).finish():
-            break
-    assert got() == list(range(count))
+def test_a_short_job_keeps_what_it_has_sent_of_a_backlog(fork, got):
+    fork.edit("log_relay/relay.py", "EXIT_WAIT_SECONDS = 20", "EXIT_WAIT_SECONDS = 200")
+    fork.edit("log_relay/command.py", "0.75 * EXIT_WAIT_SECONDS", "0")
+    append_records(fork.run_dir, range(300))
+    job = start_job(fork, "mine:direct", "wait()", TROUBLE="while not os.path.exists('go'): time.sleep(0.02)")
+    job.wait_until(lambda: got() == [0, 1, 2, 3])
+    _, relay = job.family()
+    threads = relay.num_threads()
+    release(fork)
+    job.wait_until(lambda: relay.num_threads() < threads)  # it has heard of the job's end
+    (fork.folder / "go").touch()
+    assert "deliver the rest" in job.finish()
+    assert got() == [0, 1, 2, 3, 4]
+    fork.relay("mine:direct").finish()
+    assert got() == list(range(300))
+
+
+def write_ledger(run_dir, name):
+    """Counts the whole log as sent, in the released format."""
+    log = (run_dir / "metrics.jsonl").read_bytes()
+    checksums = [zlib.crc32(log[: end + 1]) for end, byte in enumerate(log) if byte == ord("\n")]
+    (run_dir / "relay").mkdir()
+    (run_dir / f"relay/{name}.sent").write_bytes(b"".join(checksum.to_bytes(4, "big") for checksum in checksums))
+
+
+def test_a_released_ledger_is_read(fork, got):
+    append_records(fork.run_dir, range(3000))  # more than is read at once
+    write_ledger(fork.run_dir, "mine-queued")
+    append_records(fork.run_dir, [3000])
+    fork.relay("mine:queued").finish()
+    assert got() == [3000]
+
+
+def test_relays_leave_nothing_behind_in_a_thread(fork, got, monkeypatch):
+    monkeypatch.chdir(fork.folder)
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    append_records(fork.run_dir, [1])
+    probe = [sys.executable, "-S", "-c", "import log_relay; print(log_relay.try_lock('run/train.lock'))"]
+    seen = []
+
+    def job():
+        with background_relays(fork.run_dir, ["mine:direct"], note_job=True, command=["study.py", "--lr", "2"]):
+            seen.append(fork.spawn(*probe).finish())
+
+    def held():
+        me = psutil.Process()
+        return me.num_fds() - len(fork.jobs), me.children(), threading.enumerate()  # a job has its output file
+
+    before = held()
+    thread = threading.Thread(target=job)
+    thread.start()
+    thread.join()
+    assert held() == before and got() == [1]
+    note = read_job(fork.run_dir)
+    assert (note["command"][1:], note["program"]) == (["study.py", "--lr", "2"], str(fork.folder / "study.py"))
+    assert [*seen, fork.spawn(*probe).finish()] == ["False\n", "True\n"]
+
+
+def test_a_lock_is_held_against_other_processes_until_the_exit(fork):
+    job = start_job(fork, "", "wait()")
+    with holding_lock(fork.run_dir / "train.lock") as descriptor:
+        assert descriptor is None
+    release(fork)
+    job.finish()
+    with holding_lock(fork.run_dir / "train.lock") as descriptor:
+        assert os.path.samestat(os.fstat(descriptor), (fork.run_dir / "train.lock").stat())
+        start_job(fork, "", "job.exit_code = 2").finish()
+        assert read_job(fork.run_dir)["exit_code"] == 0
+    start_job(fork, "", "job.exit_code = 3").finish()
+    assert read_job(fork.run_dir)["exit_code"] == 3
+
+
+def test_a_write_that_finds_no_room_names_its_file_and_keeps_the_old_one(fork):
+    (fork.folder / "kept").write_text("old")
+    source = """
+import pathlib, resource, log_relay
+resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+for size in (2000, 10**6):  # one fails on closing, and one in the body
+    try:
+        with log_relay.atomic_write(pathlib.Path("kept")) as file:
+            file.write(bytes(size))
+    except OSError as error:
+        print(error)
+"""
+    assert fork.spawn(sys.executable, "-BS", "-c", source).finish().count("File too large: 'kept'") == 2
+    assert [path.read_text() for path in fork.folder.glob("kept*")] == ["old"]
 
 
 @pytest.mark.parametrize(

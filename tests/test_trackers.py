@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from test_relay import release, start_job
+from test_relay import release, start_job, write_ledger
 
 from harness import ROOT, append_records, assert_same_run
 from log_utils import histogram, rewind_metrics
@@ -55,44 +55,68 @@ def test_both_follow_a_run_of_two_ranks_and_its_resume(fork, wandb_server):
     assert b'"steps": 30' in events.Tensors("config")[-1].tensor_proto.string_val[0]
 
 
-def test_samples_arrive_by_type(fork, wandb_server):
+def test_samples_and_histograms_arrive_and_then_redone_steps_from_a_moved_folder(fork, wandb_server):
     append_samples(fork.run_dir)
     (fork.run_dir / "6.png").write_text("not a picture")
     append_records(fork.run_dir, [6], sample="6.png")
-    fork.relay("wandb,tensorboard", **wandb_server.env).finish()
-    *samples, _ = (row["sample"] for row in wandb_server.rows())
+    values = np.random.default_rng(0).normal(size=1000)
+    append_records(fork.run_dir, [7], weights=histogram(values), empty=histogram([np.nan]))
+    start_job(fork, "", "log(20); log(30); wait()").kill()
+    sweep = {"WANDB_SWEEP_ID": "s1", "WANDB_RUN_ID": "trial7", "WANDB_PROJECT": "swept"}
+    output = fork.relay(
+        "wandb,tensorboard", **wandb_server.env, **sweep, WANDB_X_STATS_SAMPLING_INTERVAL="0.1"
+    ).finish()
+    assert all("6.png" in line for line in output.splitlines() if line.startswith("warning"))
+    rows, events = wandb_server.rows(), read_events(fork)
+
+    samples = [row["sample"] for row in rows[:5]]
     assert [s["_type"] for s in samples] == ["image-file", "video-file", "html-file", "audio-file", "video-file"]
     assert wandb_server.files[samples[1]["path"]] == (fork.run_dir / "2.gif").read_bytes()
     assert "&lt;b&gt;é&lt;/b&gt; *x*" in wandb_server.files[samples[2]["path"]].decode()
-    events = read_events(fork)
     assert [image.encoded_image_string[:4] for image in events.Images("sample")[:2]] == [b"\x89PNG", b"GIF8"]
     assert events.Tensors("sample")[0].tensor_proto.string_val[0].decode() == f"    {TEXT}"
 
+    counts, edges = np.histogram(values, 64)
+    assert rows[6]["weights"] == {"_type": "histogram", "values": counts.tolist(), "bins": pytest.approx(edges)}
+    assert events.Tags()["histograms"] == ["weights"]
+    bars = events.Histograms("weights")[0].histogram_value
+    assert bars.bucket == counts.tolist()
+    assert [bars.min, *bars.bucket_limit] == pytest.approx(edges)
 
-def test_redone_steps_arrive_with_their_new_values_from_a_moved_folder(fork, wandb_server):
-    append_records(fork.run_dir, [10, 20, 30])
-    fork.relay("wandb,tensorboard", **wandb_server.env).finish()
     fork.run_dir.rename(fork.folder / "old")
     shutil.copytree(fork.folder / "old", fork.run_dir)
-    rewind_metrics(fork.run_dir, 10)
+    rewind_metrics(fork.run_dir, 7)
     append_records(fork.run_dir, [20, 30, 40], loss=0)
+    start_job(fork, "").finish()
     fork.relay("wandb,tensorboard", **wandb_server.env).finish()
-    redone = [(20, 0), (30, 0), (40, 0)]
-    assert [(row["step"], row["loss"]) for row in wandb_server.rows()] == [(10, 10), (20, 20), (30, 30), *redone]
-    assert [(event.step, event.value) for event in read_events(fork).Scalars("loss")] == [(10, 10), *redone]
+    kept, redone = [(n, n) for n in range(1, 8)], [(20, 0), (30, 0), (40, 0)]
+    assert [(row["step"], row["loss"]) for row in wandb_server.rows()] == [*kept, (20, 20), (30, 30), *redone]
+    assert [(event.step, event.value) for event in read_events(fork).Scalars("loss")] == kept + redone
+
+    # The sweep decided the id and the project. Each job had ended, so wandb has its outcome and no system metrics.
+    assert [(name, run["sweep"], run["project"]) for name, run in wandb_server.runs.items()] == [
+        ("trial7", "s1", "swept")
+    ]
+    assert (wandb_server.exit_codes, wandb_server.system_metrics) == ([128 + signal.SIGKILL, 0], [])
 
 
-def test_a_killed_relay_neither_skips_nor_repeats(fork, wandb_server):
-    append_records(fork.run_dir, [1, 2, 3])
+def test_a_refused_and_then_a_killed_relay_neither_skip_nor_repeat(fork, wandb_server):
+    append_records(fork.run_dir, [1, 2], time=4)
+    append_records(fork.run_dir, [3], time=5)
+    wandb_server.refusing = True
+    assert "the server refused the upload" in fork.relay("wandb", **wandb_server.env).finish(None)
+    wandb_server.refusing = False
     relay = fork.relay("wandb,tensorboard", "--follow", **wandb_server.env, **EAGER)
     relay.wait_until(lambda: wandb_server.steps() == [1, 2, 3])
     wandb_server.down = True
+    append_records(fork.run_dir, [3], time=5, val=2)  # of this step, the server has only the first record
     append_records(fork.run_dir, [4])
-    relay.wait_until(lambda: len(read_events(fork).scalars.Keys()) and len(read_events(fork).Scalars("loss")) == 4)
+    relay.wait_until(lambda: len(read_events(fork).scalars.Keys()) and len(read_events(fork).Scalars("loss")) == 5)
     relay.kill()
     wandb_server.down = False
     fork.relay("wandb,tensorboard", **wandb_server.env).finish()
-    assert wandb_server.steps() == [event.step for event in read_events(fork).Scalars("loss")] == [1, 2, 3, 4]
+    assert wandb_server.steps() == [event.step for event in read_events(fork).Scalars("loss")] == [1, 2, 3, 3, 4]
+    assert [row.get("val") for row in wandb_server.rows()] == [None, None, None, 2, None]
 
 
 @pytest.mark.slow
@@ -104,18 +128,6 @@ def test_offline_wandb_is_stored_and_does_not_count_as_delivered(fork, wandb_ser
     history = fork.spawn(sys.executable, "-m", "wandb", "leet", "history", stored, "--keys", "loss").finish()
     assert [row["loss"] for row in json.loads(history)["rows"]] == [1, 2]
     fork.relay("wandb", **wandb_server.env).finish()
-    assert wandb_server.steps() == [1, 2]
-
-
-def test_a_sweep_decides_the_id_and_the_project(fork, wandb_server):
-    append_records(fork.run_dir, [1])
-    sweep = {"WANDB_SWEEP_ID": "s1", "WANDB_RUN_ID": "trial7", "WANDB_PROJECT": "swept"}
-    fork.relay("wandb", **wandb_server.env, **sweep).finish()
-    append_records(fork.run_dir, [2])
-    fork.relay("wandb", **wandb_server.env).finish()
-    assert {name: (run["sweep"], run["project"]) for name, run in wandb_server.runs.items()} == {
-        "trial7": ("s1", "swept")
-    }
     assert wandb_server.steps() == [1, 2]
 
 
@@ -142,7 +154,7 @@ def test_wandb_in_trouble_costs_nothing(fork, wandb_server, unbroken, trouble):
 
 
 def test_an_upload_that_times_out_is_not_taken_for_delivered(fork, wandb_server):
-    fork.edit("log_relay/to_wandb.py", "WANDB_UPLOAD_SECONDS = 60", "WANDB_UPLOAD_SECONDS = 2")
+    fork.edit("log_relay/to_wandb.py", "WANDB_UPLOAD_SECONDS = 60", "WANDB_UPLOAD_SECONDS = 1")
     append_records(fork.run_dir, [1])
     relay = fork.relay("wandb", "--follow", **wandb_server.env, **EAGER)
     relay.wait_until(wandb_server.steps)
@@ -152,27 +164,19 @@ def test_an_upload_that_times_out_is_not_taken_for_delivered(fork, wandb_server)
     assert not list(fork.run_dir.glob("relay/*.sent"))
 
 
-def test_an_upload_that_is_refused_is_not_taken_for_delivered(fork, wandb_server):
-    append_records(fork.run_dir, [1])
-    wandb_server.refusing = True
-    assert "the server refused the upload" in fork.relay("wandb", **wandb_server.env).finish(None)
-    wandb_server.refusing = False
-    fork.relay("wandb", **wandb_server.env).finish()
-    assert wandb_server.steps() == [1]
+def test_tensorboard_erases_a_last_step_that_is_redone_while_it_is_open(fork):
+    def losses():
+        events = read_events(fork) if (fork.run_dir / "tensorboard").exists() else None
+        return [event.value for event in events.Scalars("loss")] if events and events.Tags()["scalars"] else []
 
-
-def test_histograms_arrive_as_histograms(fork, wandb_server):
-    values = np.random.default_rng(0).normal(size=1000)
-    counts, edges = np.histogram(values, 64)
-    append_records(fork.run_dir, [1], weights=histogram(values), empty=histogram([np.nan]))
-    assert "warning" not in fork.relay("wandb,tensorboard", **wandb_server.env).finish()
-    (row,) = wandb_server.rows()
-    assert row["weights"] == {"_type": "histogram", "values": counts.tolist(), "bins": pytest.approx(edges)}
-    events = read_events(fork)
-    assert events.Tags()["histograms"] == ["weights"]
-    bars = events.Histograms("weights")[0].histogram_value
-    assert bars.bucket == counts.tolist()
-    assert [bars.min, *bars.bucket_limit] == pytest.approx(edges)
+    fork.edit("log_relay/to_tensorboard.py", "flush_secs=2", "flush_secs=0")
+    append_records(fork.run_dir, [1, 2])
+    relay = fork.relay("tensorboard", "--follow")
+    relay.wait_until(lambda: losses() == [1, 2])
+    rewind_metrics(fork.run_dir, 1)
+    append_records(fork.run_dir, [2], loss=9)
+    relay.wait_until(lambda: 9 in losses())
+    assert losses() == [1, 9]
 
 
 @pytest.mark.parametrize("relay_between", [False, True])
@@ -205,107 +209,69 @@ with wandb_tracker(run, {}) as first, tensorboard_tracker(run, {}) as second:
     assert [event.value for key in ("train", "val") for event in events.Scalars(key)] == [2, 4]
 
 
-def test_wandb_skips_only_the_first_record_of_a_step_if_it_has_only_that(fork, wandb_server):
-    append_records(fork.run_dir, [1], time=5, train=1)
-    fork.relay("wandb", **wandb_server.env).finish()
-    (fork.run_dir / "relay/wandb.sent").unlink()
-    append_records(fork.run_dir, [1], time=5, val=2)
-    fork.relay("wandb", **wandb_server.env).finish()
-    assert [(row.get("train"), row.get("val")) for row in wandb_server.rows()] == [(1, None), (None, 2)]
-
-
-def test_wandb_describes_the_job_and_not_the_relay(fork, wandb_server):
-    body = "ballast = b'x' * 2**30; log(1); wait(); 1 / 0"
+def test_wandb_describes_the_job_and_learns_of_a_preemption_that_signals_every_process(fork, wandb_server):
+    body = "signal.signal(signal.SIGTERM, lambda *_: None); ballast = b'x' * 2**29; "
+    body += "log(1); wait(); log(2); job.exit_code = 143"
     job = start_job(fork, "wandb", body, **wandb_server.env, **EAGER, WANDB_X_STATS_SAMPLING_INTERVAL="0.2")
     job.wait_until(lambda: any("system.proc.memory.rssMB" in row for row in wandb_server.system_metrics))
-    assert max(row.get("system.proc.memory.rssMB", 0) for row in wandb_server.system_metrics) > 1024
-    release(fork)
-    job.finish(1)
-    assert wandb_server.exit_codes == [1]
-    metadata = json.loads(wandb_server.files["wandb-metadata.json"])
-    assert metadata["program"] == str(fork.folder / "job.py")
-    assert metadata["args"] == ["wandb", body]
-    assert [row["_timestamp"] for row in wandb_server.rows()] == [record["time"] for record in fork.records()]
-
-
-def test_wandb_learns_the_outcome_from_a_later_relay(fork, wandb_server):
-    start_job(fork, "", "log(1); wait()").kill()
-    fork.relay("wandb", **wandb_server.env, WANDB_X_STATS_SAMPLING_INTERVAL="0.1").finish()
-    start_job(fork, "", "log(2)").finish()
-    fork.relay("wandb", **wandb_server.env).finish()
-    assert wandb_server.exit_codes == [128 + signal.SIGKILL, 0]
-    assert wandb_server.system_metrics == []
-
-
-def test_wandb_learns_of_a_preemption_that_signals_every_process(fork, wandb_server):
-    body = "signal.signal(signal.SIGTERM, lambda *_: None); log(1); wait(); log(2); job.exit_code = 143"
-    job = start_job(fork, "wandb", body, **wandb_server.env, **EAGER)
-    job.wait_until(wandb_server.steps)
+    assert max(row.get("system.proc.memory.rssMB", 0) for row in wandb_server.system_metrics) > 512
+    job.wait_until(lambda: wandb_server.steps() and "wandb-metadata.json" in wandb_server.files)
     job.signal_all(signal.SIGTERM)
     release(fork)
     assert "deliver the rest" not in job.finish()
-    assert wandb_server.steps() == [1, 2]
-    assert wandb_server.exit_codes[-1] == 143
+    assert (wandb_server.steps(), wandb_server.exit_codes[-1]) == ([1, 2], 143)
+    metadata = json.loads(wandb_server.files["wandb-metadata.json"])
+    assert (metadata["program"], metadata["args"]) == (str(fork.folder / "job.py"), ["wandb", body])
+    assert [row["_timestamp"] for row in wandb_server.rows()] == [record["time"] for record in fork.records()]
 
 
 @pytest.mark.slow
 def test_a_relay_that_is_cut_off_keeps_what_wandb_has(fork, wandb_server):
-    steps = list(range(1000))
-    append_records(fork.run_dir, steps)
+    append_records(fork.run_dir, range(100))
     fork.edit("log_relay/relay.py", "EXIT_WAIT_SECONDS = 20", "EXIT_WAIT_SECONDS = 2")
-    wandb_server.row_limit = 200
+    wandb_server.row_limit = 100
     job = start_job(fork, "wandb", "wait()", **wandb_server.env, **EAGER)
+    job.wait_until(lambda: len(wandb_server.steps()) == 100)
+    append_records(fork.run_dir, range(100, 1000))
     job.wait_until(lambda: wandb_server.down)
     release(fork)
     assert "deliver the rest" in job.finish()
-    counted = len((fork.run_dir / "relay/wandb.sent").read_bytes()) // 4
-    assert 0 < counted <= len(wandb_server.steps()) <= 200
-
-    fork.edit("log_relay/relay.py", "EXIT_WAIT_SECONDS = 2 ", "EXIT_WAIT_SECONDS = 200 ")
-    wandb_server.row_limit = len(steps)
+    wandb_server.row_limit = 1000
     wandb_server.down = False
-    assert "deliver the rest" not in start_job(fork, "wandb", **wandb_server.env).finish()
-    assert wandb_server.steps() == steps
+    fork.relay("wandb", **wandb_server.env).finish()
+    assert wandb_server.steps() == list(range(1000))
 
 
-@pytest.mark.parametrize("mode", ["offline", "disabled"])
-def test_a_mode_from_the_settings_file_does_not_count_as_delivered(fork, wandb_server, mode):
+def test_a_mode_from_the_settings_file_does_not_count_as_delivered(fork, wandb_server):
     append_records(fork.run_dir, [1, 2])
     python = ["env", "-u", "WANDB_MODE", sys.executable]  # the variable would win over the file
-    fork.spawn(*python, "-m", "wandb", mode, **wandb_server.env).finish()
-    fork.spawn(*python, "log_utils.py", "relay", "run", "--to", "wandb", **wandb_server.env).finish()
-    assert not wandb_server.runs
-    fork.relay("wandb", **wandb_server.env).finish()
-    assert wandb_server.steps() == [1, 2]
-    assert not any("dummy" in (run.get("entity"), run.get("project")) for run in wandb_server.runs.values())
-
-
-def test_a_stored_dummy_identity_is_dropped(fork, wandb_server):
-    append_records(fork.run_dir, [1])
-    fork.relay("wandb", **wandb_server.env | {"WANDB_MODE": "disabled"}).finish()
-    (fork.run_dir / "relay/wandb-disabled.sent").rename(fork.run_dir / "relay/wandb.sent")
-    (fork.run_dir / "wandb_run.json").write_text('{"id": "dummy-a1", "entity": "dummy", "project": "dummy"}')
-    append_records(fork.run_dir, [2])
-    fork.relay("wandb", **wandb_server.env).finish()
+    for mode in ("offline", "disabled"):
+        fork.spawn(*python, "-m", "wandb", mode, **wandb_server.env).finish()
+        fork.spawn(*python, "log_utils.py", "relay", "run", "--to", "wandb", **wandb_server.env).finish()
+        assert not wandb_server.runs and (fork.run_dir / f"relay/wandb-{mode}.sent").exists()
+    assert "warning" not in fork.relay("wandb", **wandb_server.env).finish()
     assert wandb_server.steps() == [1, 2]
     assert not any("dummy" in (run.get("entity"), run.get("project")) for run in wandb_server.runs.values())
 
 
 @pytest.mark.parametrize("status", [410, pytest.param(409, marks=pytest.mark.slow)])
-def test_a_deleted_run_is_sent_again_as_a_new_one(fork, wandb_server, status):
+def test_a_run_that_was_disabled_or_deleted_is_sent_again_as_a_new_one(fork, wandb_server, status):
     append_records(fork.run_dir, [1])
-    fork.relay("wandb", **wandb_server.env, WANDB_PROJECT="shoes").finish()
-    (old,) = wandb_server.runs
-    wandb_server.delete(old, status)
+    write_ledger(fork.run_dir, "wandb")
+    (fork.run_dir / "wandb_run.json").write_text('{"id": "dummy-a1", "entity": "dummy", "project": "dummy"}')
     append_records(fork.run_dir, [2])
+    fork.relay("wandb", **wandb_server.env, WANDB_PROJECT="shoes").finish()
+    ((old, run),) = wandb_server.runs.items()
+    assert wandb_server.steps() == [1, 2] and run.get("entity") != "dummy"
+
+    wandb_server.delete(old, status)
+    append_records(fork.run_dir, [3])
     assert f"{old} was deleted" in fork.relay("wandb", **wandb_server.env, WANDB_INIT_TIMEOUT="10").finish()
-    assert wandb_server.steps() == [1, 2]
+    assert wandb_server.steps() == [1, 2, 3]
     (run,) = wandb_server.runs.values()
     assert (run["project"], run["displayName"]) == ("shoes", "run")
 
-
-def test_a_deleted_run_that_the_user_names_is_refused(fork, wandb_server):
-    append_records(fork.run_dir, [1])
+    append_records(fork.run_dir, [4])
     wandb_server.deleted["mine"] = 410
     assert "unset WANDB_RUN_ID" in fork.relay("wandb", **wandb_server.env, WANDB_RUN_ID="mine").finish(None)
 

@@ -11,7 +11,7 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from log_utils import atomic_write
+from log_relay import atomic_write
 
 REDRAW_SECONDS = 10
 

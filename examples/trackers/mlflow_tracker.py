@@ -13,7 +13,7 @@ from typing import Any
 
 import mlflow
 
-from log_utils import read_job
+from log_relay import read_job
 
 
 def clean(key: str) -> str:
