@@ -1,68 +1,150 @@
-"""A job's start and end: its settings, device, processes, folder and starting point, and how it went."""
+"""A job as its script sees it: its steps, its records, its evaluations, and how it ends."""
 
 import os
 import signal
 import sys
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
-import torch
+from torch import nn
 
-import log_utils
+from log_relay import Job, background_relays
 from log_utils import Record
+from plumbing.between_steps import BetweenSteps
+from plumbing.data.batches import CutShort
+from plumbing.job import console
 from plumbing.job.console import fail, say
-from plumbing.job.devices import LOCAL_RANK, amp_dtype, pick_device
-from plumbing.job.flag_types import plain
-from plumbing.job.flags import LAUNCH_SETTINGS, SECTION_NAMES, check_config, make_config, read_flags, settle_sections
-from plumbing.job.folder import STOP_FILE, RunFolder, choose_out_dir, resume_command
-from plumbing.job.processes import join_processes
-from plumbing.job.ranks import RANK, from_rank_zero
+from plumbing.job.flags import is_due
+from plumbing.job.folder import STOP_FILE
+from plumbing.job.processes import end_scope
+from plumbing.job.ranks import LOCAL_RANK, RANK, WORLD_SIZE
+from plumbing.job.scope import Scope
+from plumbing.job.seeds import START, seed_all
 from plumbing.job.watchdog import Watchdog
-from plumbing.saving.files import FORMAT, check_savable, load_starting_point
+from plumbing.saving.checkpoints import Checkpoints
+from plumbing.saving.checks import check_state
 from plumbing.saving.writer import Writer
+from plumbing.start import Start
+from plumbing.step.weights import evaluating
 
 LAST_WRITE_SECONDS = 300  # that a hung job gives a checkpoint that is under way
 
 
-class Run:
-    """It holds what the job was started with, and drives nothing."""
+class Run(Start):
+    """Leaving it, by any road, puts back the signal handlers and ends the run's threads, workers and locks."""
 
-    header: Record  # what every checkpoint says of the run
-    watchdog: Watchdog
+    rank = RANK
+    world_size = WORLD_SIZE
 
-    def __init__(self, train_config: Any, model_config: Any, data_config: Any) -> None:
-        sections = dict(zip(SECTION_NAMES, (train_config, model_config, data_config), strict=True))
-        flags = read_flags(sections)
-        launch = check_config(make_config(train_config, flags))  # the flags alone, without a checkpoint's settings
-        self.device = pick_device(launch.device)
-        join_processes(self.device, launch.timeout)
-        out_dir = from_rank_zero(lambda: choose_out_dir(launch))
-        self.folder = RunFolder(out_dir)
-        self.saved = load_starting_point(out_dir, launch)
-        self.configs = settle_sections(sections, flags | {"out_dir": str(out_dir)}, self.saved)
-        self.cfg = cfg = self.configs[0]
-        self.trackers = log_utils.parse_trackers(cfg.trackers) if RANK == 0 and not cfg.eval_only else []
-        self.amp_dtype = amp_dtype(cfg.amp, self.device)
-        self.autocast = torch.autocast(self.device.type, self.amp_dtype, enabled=self.amp_dtype is not None)
-        self.writer = Writer(cfg.background_saves)
-        self.job = log_utils.Job()
-        self.first_step, self.has_work = 0, True
-
-    def describe_data(self, train: int | None, val: dict[str, int | None], info: Record) -> None:
-        self.header = describe(self.configs, train, val, info, self.saved)
-
-    def start_watchdog(self) -> Watchdog:
-        """From here on, a signal saves and stops, and a hang is an error."""
-        self.watchdog = Watchdog(self.cfg.timeout)
+    def __init__(self, train_config: Any, model_config: Any, data_config: Any, argv: list[str] | None = None) -> None:
+        if Scope.current.is_running:
+            fail("this process is in a run already, whose random generators a second would share; use a new process")
+        self.scope = Scope.current = Scope()
+        try:
+            super().__init__([train_config, model_config, data_config], argv)
+        except BaseException as error:
+            end_scope(error, ranks_agree=False)
+            raise
+        self.watchdog = Watchdog(self.cfg.timeout, start=False)
+        self.writer = Writer(self.cfg.background_saves)
         self.watchdog.before_exit = lambda: self.writer.wait(min(LAST_WRITE_SECONDS, self.cfg.timeout))
-        return self.watchdog
+        self.job = Job()
+        self.first_step = 0
+        self.has_work = True
+        self.is_evaluating = False
+        self.between: BetweenSteps | None = None  # while the loop runs
+
+    def __enter__(self) -> Self:
+        self.scope.is_running = True
+        return self
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        ranks_agree = error is None
+        try:
+            if self.between and self.between.save_after(error):
+                self.finish(self.step)
+                ranks_agree = True
+        except BaseException as second_error:
+            ranks_agree = False
+            if error is None:
+                error = second_error
+                raise
+        finally:
+            end_scope(error, ranks_agree)
+
+    # For the loop
+
+    def steps(self, checkpoints: Checkpoints, report: Callable[[int, Record], None]) -> Iterator[int]:
+        """Restores the state, and yields each step, seeded, until the last or until any rank is told to stop.
+
+        `report` is called only for a step that is due but has had no report, as when a kill came after its save.
+        """
+        if self.cfg.eval_only:
+            fail("--eval-only takes no steps; keep the branch for it above the loop")
+        self.step = checkpoints.restore()
+        self.between = between = BetweenSteps(self, checkpoints, report)
+        between.begin()
+        checkpoints.before_first_save = check_state(dict(sys._getframe(1).f_locals), checkpoints.state.parts)
+        while self.step < self.cfg.steps and not self.watchdog.stop:
+            self.step += 1
+            between.is_whole = False
+            seed_all(self.cfg.seed, self.step, START)
+            yield self.step
+            between.settle()
+        between.bar.close()
+        self.between = None
+        self.finish(self.step)
+
+    def is_due(self, *intervals: int) -> bool:
+        """At each multiple of an interval, and at the last step."""
+        return is_due(self.cfg, self.step, *intervals)
+
+    @property
+    def is_stopping(self) -> bool:
+        """The same on all ranks."""
+        return bool(self.watchdog.stop)
+
+    def needs_record(self) -> bool:
+        """Ends the step's work. True if a record, validation or save is due, or the run is to stop. A collective."""
+        return self.in_the_loop().end_work()
+
+    def new_record(self) -> Record:
+        """The step, the time, the epoch and the speed since the last record. A collective that waits for the device."""
+        return self.in_the_loop().new_record()
+
+    def in_the_loop(self) -> BetweenSteps:
+        return self.between or fail("records are made inside the loop over run.steps()")
+
+    def show(self, record: Record) -> None:
+        """A sink: the progress bar and the console."""
+        if self.between:
+            console.show(self.between.bar, record)
+        else:
+            say(console.format_record(record))
+
+    # For validation
 
     @contextmanager
-    def feeding_trackers(self) -> Iterator[None]:
-        with log_utils.background_relays(self.folder.path, self.trackers, note_job=self.has_work) as self.job:
-            yield
+    def evaluating(self, model: nn.Module, weights: Record) -> Iterator[Record]:
+        """Inside, the model is in eval mode with `weights`. Yields a dict for the results, which a signal empties."""
+        began = time.perf_counter()
+        results: Record = {}
+        self.is_evaluating = True
+        try:
+            with suppress(CutShort), evaluating(model, weights):
+                yield results
+        except RuntimeError as error:
+            if "require grad" in str(error):
+                error.add_note("Validation has no gradients: put that part of the model under `torch.enable_grad()`.")
+            raise
+        finally:
+            self.is_evaluating = False
+        results["perf/eval_seconds"] = time.perf_counter() - began
+        if self.watchdog.must_hurry():
+            results.clear()
 
     def write_sample(self, step: int, save_sample: Callable[[Path], Any], until_signal: bool = True) -> Record:
         """Calls `save_sample` with a path that lacks a suffix, and returns the record's entry for the file."""
@@ -77,6 +159,27 @@ class Run:
             return {}  # the folder is lost, and the run is about to say so
         return {"sample": os.path.relpath(path, out_dir)} if path else {}
 
+    def show_results(self, step: int, results: Record) -> int:
+        """Ends a job of --eval-only, and returns its exit code."""
+        say(f"{console.format_record({'step': step} | results)}  (in {self.folder})")
+        return self.finish(step)
+
+    # Starting and ending
+
+    def start_watchdog(self) -> Watchdog:
+        self.watchdog.start()
+        return self.watchdog
+
+    @contextmanager
+    def feeding_trackers(self) -> Iterator[None]:
+        with background_relays(self.folder.path, self.trackers, self.has_work, self.command) as self.job:
+            yield
+
+    @property
+    def exit_code(self) -> int:
+        """After the loop: 0 for a finished run or a stop_run, 1 for an error, and 128 plus its number for a signal."""
+        return self.job.exit_code
+
     def finish(self, step: int) -> int:
         """Waits for the last checkpoint, says how the job went, and returns its exit code. A collective."""
         watchdog = self.watchdog
@@ -88,8 +191,9 @@ class Run:
         if not self.cfg.eval_only and not self.writer.has_failed:
             self.say_outcome(step)
         if watchdog.failure and LOCAL_RANK == 0:
-            with suppress(OSError):
-                print(f"error: {watchdog.failure}", file=sys.stderr, flush=True)
+            for failure in dict.fromkeys([watchdog.failure, *self.scope.failures]):
+                with suppress(OSError):
+                    print(f"error: {failure}", file=sys.stderr, flush=True)
         self.job.exit_code = watchdog.finish()
         return self.job.exit_code
 
@@ -108,42 +212,12 @@ class Run:
             advice = f"To extend it, pass --steps with more than {step}"
         say_where(outcome, out_dir, step)
         if watchdog.stop > 0 and not watchdog.failure:
-            say(f"to resume: {resume_command(out_dir)}")
+            say(f"to resume: {self.resume_command()}")
         if advice and step == self.first_step:
             say(f"no step was taken, and no flag has had an effect. {advice}; to start another, give a new --out-dir.")
 
 
 def say_where(outcome: str, out_dir: Path, step: int) -> None:
-    paths = [path for folder in ("checkpoints", "samples") for path in out_dir.glob(f"{folder}/step_{step:08d}*")]
+    samples = [path for path in out_dir.glob(f"samples/step_{step:08d}*") if ".before" not in path.suffixes]
+    paths = [*out_dir.glob(f"checkpoints/step_{step:08d}.pt"), *samples]
     say("\n  ".join([f"{outcome} at step {step}:", *map(str, paths)]))
-
-
-def count(length: int | None) -> str:
-    return "streamed" if length is None else f"{length:,}"
-
-
-def describe(configs: list[Any], train: int | None, val: dict[str, int | None], info: Record, saved: Record) -> Record:
-    """Checks the data, and returns what every checkpoint says of the run. A collective."""
-    if train == 0:
-        fail("the training set is empty; check the data's flags and build_datasets")
-    examples = [train, *val.values()]
-    config = dict(zip(SECTION_NAMES, map(plain, configs), strict=True))
-    shared = log_utils.exclude(*LAUNCH_SETTINGS)(config["train"]) | config["model"]
-    shared |= {"examples": examples, "validation sets": list(val)}
-    differing = [key for key, value in from_rank_zero(lambda: shared).items() if repr(shared.get(key)) != repr(value)]
-    if differing:
-        fail(f"rank {RANK} differs from rank 0 in {', '.join(differing)}; give every node the same flags and data")
-    check_savable(info)
-
-    sizes = [count(length) + (f" ({split[4:]})" if split != "val" else "") for split, length in val.items()]
-    facts = [f", {k} {len(v) if type(v) is list else v}" for k, v in info.items() if type(v) in (int, list)]
-    say(f"data: {count(train)} training and {' + '.join(sizes)} validation examples{''.join(facts)}")
-    for number, (split, length) in enumerate(val.items()):
-        if length == 0 and split == "val":
-            say("the validation set is empty, so validation is skipped")
-        elif length == 0:
-            say(f"{split} is empty, so it is skipped{'' if number else ', and there is no val/loss or best.pt'}")
-    if "step" in saved and repr([saved["info"], saved["examples"]]) != repr([info, examples]):
-        had = " and ".join(map(count, saved["examples"]))
-        say(f"warning: the data has changed since the checkpoint, which had {had}")
-    return {"format": FORMAT, "config": config, "info": info, "examples": examples}

@@ -2,6 +2,7 @@
 
 A checkpoint is the usual .pt file with a note in place of each sharded tensor. The tensors lie in
 checkpoints/shards/, written by torch.distributed.checkpoint. The .pt file is written last, so it vouches for them.
+It uses private parts of plumbing, so take it from the same commit.
 """
 
 import pickle
@@ -21,12 +22,11 @@ from torch.distributed.fsdp import fully_shard
 from torch.utils._pytree import tree_map
 
 from log_utils import Record
-from plumbing.checkpoint_files import read_checkpoint
-from plumbing.checkpoints import Checkpointer
-from plumbing.console import fail
-from plumbing.nested import is_sharded, map_leaves
-from plumbing.ranks import RANK, WORLD_SIZE, from_rank_zero
-from plumbing.run import Run
+from plumbing import Checkpoints, Run
+from plumbing.job.console import fail
+from plumbing.job.nested import is_sharded, map_leaves
+from plumbing.job.ranks import RANK, WORLD_SIZE, from_rank_zero
+from plumbing.saving.files import read_checkpoint
 
 
 def shard(model: nn.Module, run: Run) -> Any:
@@ -39,6 +39,7 @@ def shard(model: nn.Module, run: Run) -> Any:
     for child in model.children():
         for block in child if isinstance(child, nn.ModuleList) else []:
             fully_shard(block, mesh=mesh)
+    run.first_weights = [load(file, mesh) for file in run.first_weights]
     return fully_shard(model, mesh=mesh)
 
 
@@ -52,7 +53,7 @@ def write_sample(run: Run, step: int, model: Any, save_sample: Callable[[Path], 
     return {}
 
 
-class ShardedCheckpointer(Checkpointer):
+class ShardedCheckpoints(Checkpoints):
     """The loop waits while each rank writes its shards."""
 
     def restore(self) -> int:
@@ -116,7 +117,7 @@ def load(saved: Record, mesh: DeviceMesh) -> Record:
 
 def prune(folder: Path) -> None:
     """Removes the shards that no checkpoint names, half-written ones included."""
-    named = {read_checkpoint(path)["shards"] for path in folder.glob("*.pt")}
+    named = {read_checkpoint(path).get("shards") for path in [*folder.glob("*.pt"), *folder.glob("*.abandoned*")]}
     for shards in (folder / "shards").iterdir():
         if shards.name not in named:
             shutil.rmtree(shards)

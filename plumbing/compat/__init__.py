@@ -6,29 +6,12 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-# A released module of plumbing, and the modules that now have its names.
-MODULES = {
-    "bad_steps": "step.bad_steps",
-    "batches": "data.batches",
-    "checkpoint_files": "saving.files",
-    "checkpoints": "saving.checkpoints",
-    "checks": "saving.checks",
-    "console": "job.console",
-    "flags": "job.flags",
-    "gradients": "step.gradients",
-    "graphs": "step.graphs",
-    "meter": "data.meter",
-    "nested": "job.nested",
-    "optimizers": "step.optimizers",
-    "outputs": "step.outputs",
-    "processes": "job.processes",
-    "ranks": "job.ranks",
-    "rehearsal": "step.rehearsal",
-    "seeds": "job.seeds",
-    "state": "saving.state",
-    "watchdog": "job.watchdog",
-    "weights": "step.weights",
-}
+# A released module of plumbing, and the one that now has its names. Those that are gone are in second_release.py.
+MODULES = {name: f"job.{name}" for name in ("console", "flags", "nested", "processes", "ranks", "seeds", "watchdog")}
+MODULES |= {name: f"step.{name}" for name in ("bad_steps", "gradients", "graphs", "optimizers", "outputs", "weights")}
+MODULES |= {name: f"saving.{name}" for name in ("checkpoints", "checks", "state")}
+MODULES |= {"batches": "data.batches", "meter": "data.meter", "rehearsal": "step.model"}
+MODULES |= {"checkpoint_files": "saving.files"}
 
 
 class ReleasedModules:
@@ -42,7 +25,7 @@ class ReleasedModules:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        for home in MODULES[module.__name__.removeprefix("plumbing.")].split():
+        for home in ("compat.second_release", MODULES[module.__name__.removeprefix("plumbing.")]):
             names = vars(importlib.import_module(f"plumbing.{home}"))
             vars(module).update({name: value for name, value in names.items() if not name.startswith("_")})
 

@@ -3,6 +3,7 @@
 `from train import NAME` finds them here. Nothing else needs this file, and a fork may delete it.
 """
 
+import importlib
 import math
 import os
 import signal
@@ -17,48 +18,58 @@ import torch
 from torch import Tensor, nn
 
 import log_utils
+import plumbing
+from log_relay.files import sync_to_disk
 from log_utils import Max, Mean, Min, Record, accum_log, reduce_log
-from plumbing.data import meter, order
+from plumbing.compat.second_release import launch, undoing
 from plumbing.data.batches import SAMPLE_ITEMS
 from plumbing.data.indexed import IndexedTraining, IndexedValidation, MicroBatchReader
 from plumbing.data.sources import Loading, is_stream
-from plumbing.job import console, devices, flags, nested, processes, ranks, seeds, watchdog, workers
-from plumbing.job import flag_types as values
-from plumbing.job import folder as run_folder
-from plumbing.job.console import fail
+from plumbing.job import devices, flags, nested, workers
+from plumbing.job.console import fail, say
+from plumbing.job.folder import lock_folder
 from plumbing.job.ranks import RANK, WORLD_SIZE, from_rank_zero
+from plumbing.job.scope import Scope
 from plumbing.job.seeds import FORWARD, SETUP, seed_all
 from plumbing.job.watchdog import Watchdog
-from plumbing.run import describe, say_where
-from plumbing.saving import files as checkpoint_files
+from plumbing.run import say_where
+from plumbing.saving import best, files, history, start
 from plumbing.saving.checkpoints import refuse_misfit
-from plumbing.saving.files import check_loadable, checkpoint_path, is_whole, read_checkpoint
-from plumbing.saving.state import non_finite_names, on_host
-from plumbing.step import gradients
+from plumbing.saving.state import non_finite_names
+from plumbing.start import describe, resume_command
 from plumbing.step.bad_steps import LOWEST_LOSS_SCALE
+from plumbing.step.buckets import check_all_parameters_used
 from plumbing.step.optimizers import settings_of, with_changes, with_settings
 from plumbing.step.outputs import read_output
-from plumbing.step.weights import evaluating, undoing
+from plumbing.step.weights import evaluating
 
+# What train.py has defined or imported, by the module of plumbing that has it now.
 MOVED = {
-    checkpoint_files: "FORMAT list_checkpoints read_checkpoint checksums is_whole check_loadable",
-    console: "format_record show say fail",
-    devices: "pick_device",
-    flags: "LAUNCH_SETTINGS is_due flag_name defaults_of make_config plain_settings check_config",
-    gradients: "check_all_parameters_used",
-    meter: "peak_memory",
-    nested: "is_float move",
-    order: "ORDER_BLOCK scramble order_block examples_at",
-    processes: "DISK_ERRORS join_processes name_attempt",
-    ranks: "from_rank_zero",
-    run_folder: "choose_out_dir lock_folder git_commit resume_command",
-    seeds: "SETUP LOADING FORWARD seed_all",
-    values: "TRUTH_WORDS convert",
-    watchdog: "UNDER_TORCHRUN PARENT Watchdog",
-    workers: "STOP_SIGNALS ignore_stop_signals close_loaders kill_loader_workers",
+    "compat.first_release": """Objective average_and_clip Health rehearse non_finite_names remember_settings restoring
+        say_outcome MicroBatchReader Batches load_starting_point describe_run Checkpoints resume_command""",
+    "compat.second_release": """Checkpointer MicroBatches PeakRates check_all_parameters_used check_setup
+        divide_gradients launch mean_over_ranks rehearse_step""",
+    "data.batches": "MicroBatch SAMPLE_ITEMS",
+    "data.meter": "Meter peak_memory",
+    "data.order": "ORDER_BLOCK scramble order_block examples_at",
+    "job.console": "format_record progress_bar show say fail",
+    "job.devices": "pick_device",
+    "job.flag_types": "TRUTH_WORDS convert",
+    "job.flags": "LAUNCH_SETTINGS is_due flag_name defaults_of make_config plain_settings check_config",
+    "job.folder": "choose_out_dir lock_folder",
+    "job.nested": "is_float move",
+    "job.processes": "DISK_ERRORS join_processes name_attempt",
+    "job.ranks": "RANK WORLD_SIZE from_rank_zero",
+    "job.seeds": "SETUP LOADING FORWARD START UPDATE seed_all",
+    "job.watchdog": "UNDER_TORCHRUN PARENT Watchdog",
+    "job.workers": "STOP_SIGNALS ignore_stop_signals close_loaders kill_loader_workers",
+    "saving.files": "FORMAT list_checkpoints read_checkpoint checksums is_whole check_loadable",
+    "saving.history": "git_commit",
+    "step.bad_steps": "BadSteps LOWEST_LOSS_SCALE",
+    "step.gradients": "optimized_parameters",
+    "step.model": "fill_lazy_layers",
+    "step.weights": "WeightsToAverage evaluating with_averages",
 }
-HERE = """LOWEST_LOSS_SCALE SAMPLE_ITEMS Objective average_and_clip Health rehearse non_finite_names remember_settings
-restoring say_outcome MicroBatchReader Batches load_starting_point describe_run Checkpoints"""
 
 
 def names_for(train: Record) -> Record:
@@ -66,16 +77,20 @@ def names_for(train: Record) -> Record:
     sections = {"train": train["TrainConfig"], "model": train["ModelConfig"], "data": train["DataConfig"]}
     sections = train.setdefault("SECTIONS", sections)
 
+    def processes() -> int:
+        return train.get("WORLD_SIZE", WORLD_SIZE)
+
     def evaluate(objective: Objective, ema: Any, batches: Batches, watchdog: Watchdog, stem: Path) -> Record:
         return evaluate_with(train["save_sample"], objective, ema, batches, watchdog, stem)
 
-    names = {name: getattr(module, name) for module, words in MOVED.items() for name in words.split()}
-    names |= {name: globals()[name] for name in HERE.split()}
-    names |= {"Max": Max, "Min": Min, "SECTIONS": sections, "evaluate": evaluate}
+    modules = {path: importlib.import_module(f"plumbing.{path}") for path in MOVED}
+    names = {name: getattr(modules[path], name) for path, words in MOVED.items() for name in words.split()}
+    names |= {"Max": Max, "Min": Min, "SECTIONS": sections, "evaluate": evaluate, "LOADERS": Scope.current.loaders}
+    names |= {name: getattr(plumbing, name) for name in ("Run", "graphed", "read_output", "released_names")}
     names["parse_flags"] = partial(flags.read_flags, sections)
     names["settle_configs"] = partial(flags.settle_sections, sections)
-    names["fit_micro_batch_size"] = lambda cfg, resuming: flags.fit_micro_batch_size(cfg, resuming, train["WORLD_SIZE"])
-    names["run_main"] = lambda: processes.launch(train["main"])
+    names["fit_micro_batch_size"] = lambda cfg, resuming: flags.fit_micro_batch_size(cfg, resuming, processes())
+    names["run_main"] = lambda: launch(train["main"])
     return names | {"__all__": sorted(name for name in {*names, *train} if not name.startswith("_"))}
 
 
@@ -193,7 +208,7 @@ def rehearse(ddp: Any, objective: Objective, batches: Batches) -> None:
     with restoring(objective.model):
         loss, metrics = ddp(batch, size)
         loss.backward()
-        gradients.check_all_parameters_used(ddp)
+        check_all_parameters_used(ddp)
     objective.zero_grad()
     per_example = from_rank_zero(lambda: float(metrics["train/loss"].weight) / size or 1.0)
     objective.typical_weight = per_example * batches.cfg.batch_size / WORLD_SIZE
@@ -230,7 +245,7 @@ def remember_settings(optimizer: torch.optim.Optimizer) -> torch.optim.Optimizer
     built_with = settings_of(optimizer)
 
     def adapt(optimizer: torch.optim.Optimizer, saved: Record) -> Record:
-        return with_settings(with_changes(on_host(saved, clone=True), built_with), built_with)
+        return with_settings(with_changes(nested.on_host(saved, clone=True), built_with), built_with)
 
     for group, settings in zip(optimizer.param_groups, built_with, strict=True):
         group["built_with"] = settings
@@ -243,7 +258,7 @@ def say_outcome(out_dir: Path, step: int, stop_signal: int) -> None:
 
 
 def load_starting_point(out_dir: Path, launch: Any) -> Record:
-    return log_utils.exclude("path")(checkpoint_files.load_starting_point(out_dir, launch))
+    return log_utils.exclude("path", "origin", "file_*")(start.load_starting_point(out_dir, launch))
 
 
 def describe_run(configs: list[Any], datasets: list[Any], info: Record, saved: Record) -> Record:
@@ -271,22 +286,23 @@ class Checkpoints:
         return saved.get("step", 0), saved.get("record", {})
 
     def prepare_folder(self, step: int) -> bool:
-        run_folder.lock_folder(self.out_dir)
-        run_folder.set_aside_later_files(self.out_dir, step)
-        best = self.folder / "best.pt"
-        if best.exists() and is_whole(best):
-            self.best_score = read_checkpoint(best)["score"]
+        lock_folder(self.out_dir)
+        history.set_aside_later_files(self.out_dir, step)
+        is_owed = history.rewind_log(self.out_dir, self.cfg, step)
+        best.roll_back(self.out_dir, step)
+        self.best_score, _ = best.read_rival(self.out_dir, {}, math.inf)
         if step < self.cfg.steps:
-            run_folder.announce(self.out_dir, self.header["config"])
-        return run_folder.rewind_log(self.out_dir, self.cfg, step)
+            history.write_config(self.out_dir, self.header["config"])
+            say(f"to resume: {resume_command(self.out_dir)}")
+        return is_owed
 
     def save(self, record: Record) -> None:
-        path = checkpoint_path(self.out_dir, record["step"])
+        path = files.checkpoint_path(self.out_dir, record["step"])
         if RANK == 0 and not path.exists():
             began = time.perf_counter()
-            log_utils.sync_to_disk(self.out_dir / log_utils.METRICS_FILE)
+            sync_to_disk(self.out_dir / log_utils.METRICS_FILE)
             self.write(path, record)
-            checkpoint_files.prune(self.out_dir, self.cfg.keep, self.cfg.keep_every, kept=set())
+            files.prune(self.out_dir, self.cfg.keep, self.cfg.keep_every, kept=set())
             record["perf/save_seconds"] = time.perf_counter() - began
 
     def save_if_best(self, record: Record, score: float) -> None:
@@ -299,7 +315,4 @@ class Checkpoints:
         bad = [key for name, part in parts.items() for key in non_finite_names(part) - self.masks[name]]
         if bad:
             fail(f"{min(bad)} is not finite at step {step}, which was not saved; resume with a lower --lr")
-        with log_utils.atomic_write(path) as file:
-            torch.save(self.header | parts | extra | {"step": step, "record": record}, file)
-            file.flush()
-            check_loadable(file.name)
+        files.write_file(path, self.header | parts | extra | {"step": step, "record": record})

@@ -1,27 +1,42 @@
 """Serves this rank's micro-batches on the device, and keeps the run's place in the data."""
 
+import copy
 import importlib
 import importlib.util
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from fractions import Fraction
+from functools import partial
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
 
 from log_utils import Record
-from plumbing.data.indexed import IndexedTraining, IndexedValidation
-from plumbing.data.own_generators import check_own_generators
+from plumbing.data.indexed import Indexed, IndexedTraining, IndexedValidation
+from plumbing.data.probe import check_examples
 from plumbing.data.sources import CATCHING_UP, Loaded, Loading, is_stream
 from plumbing.data.waiting import ENDED, read_with_care, rounds
 from plumbing.job.collectives import CollectiveWatch
-from plumbing.job.console import fail, say_once
-from plumbing.job.nested import move
+from plumbing.job.console import fail, say, say_once, warn
+from plumbing.job.nested import can_pin_for, is_dense, move, tensors_in
 from plumbing.job.ranks import RANK, WORLD_SIZE, max_over_ranks, on_any_rank
 from plumbing.job.seeds import FORWARD, LOADING, SETUP, seed_all
-from plumbing.run import Run
+from plumbing.job.workers import where_it_is_read
+
+if TYPE_CHECKING:
+    from plumbing.run import Run
 
 SAMPLE_ITEMS = 8
 MOST_READ_AHEAD = 16  # micro-batches
 ENDLESS = 10**12  # batches: an edited step may take several, as for a critic
+IGNORED_LABEL = -100  # torch's and Hugging Face's
+SEARCHED_FOR_LABELS = 200  # micro-batches, at a job's start
+
+
+class CutShort(Exception):
+    """A signal or a failure has ended a validation early, on all ranks."""
 
 
 class MicroBatch(NamedTuple):
@@ -37,13 +52,20 @@ def open_source(dataset: Any, loading: Loading, split: str) -> Any:
     if is_stream(dataset):
         if not importlib.util.find_spec("plumbing.data.streams"):
             fail(f"the {split} set is a stream, which needs plumbing's streams; bring them back, or use a list")
+        if hasattr(dataset, "set_step"):
+            warn(f"the {split} set is a stream, whose set_step is never called; pass the step to the model instead")
         streams = importlib.import_module("plumbing.data.streams")
         if split == "train":
             return streams.TrainingStream(dataset, loading)
         return streams.ValidationStream(dataset, loading, split)
     if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
         fail(f"the {split} set can be neither indexed nor iterated; give it __len__ and __getitem__, or use a list")
-    return IndexedTraining(dataset, loading) if split == "train" else IndexedValidation(dataset, loading)
+    return IndexedTraining(dataset, loading) if split == "train" else IndexedValidation(dataset, loading, split)
+
+
+def has_ignored_labels(batch: Any) -> bool:
+    on_host = [tensor for tensor in tensors_in(batch) if tensor.is_cpu and is_dense(tensor) and tensor.numel()]
+    return any(tensor.dtype == torch.int64 and tensor.numpy().min() == IGNORED_LABEL for tensor in on_host)
 
 
 def by_split(val_set: Any) -> Record:
@@ -55,41 +77,78 @@ def by_split(val_set: Any) -> Record:
     return {"val": [] if val_set is None else val_set}
 
 
-class MicroBatches:
-    def __init__(self, run: Run, train_set: Any, val_set: Any, info: Record, collate: Callable[..., Any]) -> None:
-        cfg = run.cfg
+class Batches:
+    """It leaves the generators seeded for build_model, which needs its `info` and so comes after it."""
+
+    def __init__(self, run: "Run", build_datasets: Callable[..., Any], build_collate: Callable[..., Any]) -> None:
+        cfg, _, data_cfg = run.configs
         self.run = run
-        pin = run.device.type == "cuda"
+        seed_all(cfg.seed, SETUP, LOADING)
+        self.train_set, self.val_set, self.info = build_datasets(data_cfg)
+        collate = build_collate(data_cfg, self.info)
+        pin = can_pin_for(run.device)
         self.loading = Loading(cfg.seed, cfg.batch_size, cfg.micro_batch_size, collate, cfg.workers, pin, ahead=0)
         self.per_step = len(self.loading.cuts[RANK::WORLD_SIZE])
         self.loading.ahead = min(self.per_step, MOST_READ_AHEAD)
-        self.train = open_source(train_set, self.loading, "train")
-        self.val = {split: open_source(dataset, self.loading, split) for split, dataset in by_split(val_set).items()}
-        run.describe_data(self.train.length, {split: source.length for split, source in self.val.items()}, info)
-        if RANK == 0 and not is_stream(train_set) and not cfg.eval_only:
-            check_own_generators(train_set, self.loading)
+        self.train = open_source(self.train_set, self.loading, "train")
+        self.val = self.open_sets(by_split(self.val_set))
 
         # The counts of the whole run so far. A checkpoint that lacks them had one batch size throughout.
         steps = run.saved.get("step", 0)
         self.examples = steps and steps * run.saved["config"]["train"]["batch_size"]
         self.micro_batches = steps * len(self.loading.cuts)
+        self.turn_epochs_into_steps(steps, run.saved.get("batches", {}).get("examples", self.examples))
+        run.describe_data(self.train.length, {split: source.length for split, source in self.val.items()}, self.info)
+        for source in [*([] if cfg.eval_only else [self.train]), *self.val.values()]:
+            if isinstance(source, Indexed):
+                check_examples(source)
+
         self.steps_left = 0
-        self.reads_ahead = cfg.workers > 0 or is_stream(train_set)
-        self.feed: Iterator[Any] = iter([])
+        self.reads_ahead = cfg.workers > 0 or is_stream(self.train_set)
+        self.feed: Any = None
         self.ready: deque[Loaded] = deque()
         self.waited = 0.0  # seconds
+        self.served = 0  # micro-batches, in this job
         self.has_collective: bool | None = None  # in the model's validation pass
+        self.firsts: dict[Any, Any] = {}  # from workers, since each costs a fork
+        seed_all(cfg.seed, SETUP, FORWARD)
+
+    def open_sets(self, sets: Record) -> Record:
+        return {split: open_source(dataset, self.loading, split) for split, dataset in sets.items()}
+
+    def turn_epochs_into_steps(self, steps: int, examples: int) -> None:
+        cfg, *others = self.run.configs
+        is_ours = not any(hasattr(config, "epochs") for config in others)  # a flag of model.py's stays its own
+        if is_ours and {"steps", "epochs"} <= self.run.flags.keys():
+            fail("--steps and --epochs both say how long the run is; give only one")
+        if not is_ours or "steps" in self.run.flags:
+            cfg.epochs = 0
+        if not getattr(cfg, "epochs", 0) or cfg.eval_only:
+            return
+        if self.train.length is None:
+            fail("--epochs needs the size of the training stream; give the stream a __len__, or use --steps")
+        left = Fraction(str(cfg.epochs)) * self.train.length - examples
+        cfg.steps = steps + max(0, math.ceil(left / cfg.batch_size))
+        say(f"--epochs {cfg.epochs:g} ends at step {cfg.steps}")
 
     def on_device(self, batch: Any) -> Any:
         return batch if self.run.device.type == "cpu" else move(batch, self.run.device)
 
-    def first(self, most: int, split: str = "train") -> MicroBatch | None:
+    def first(self, most: int, split: str = "train", sources: Record | None = None) -> MicroBatch | None:
         """The first few examples, always loaded alike. Leaves the generators seeded for a forward pass."""
-        seed_all(self.loading.seed, SETUP, LOADING)
-        items = (self.train if split == "train" else self.val[split]).first(most)
-        batch = self.on_device(self.loading.collate(items)) if items else None
+        source = self.train if split == "train" else (sources or self.val)[split]
+        workers = 0 if isinstance(self.train_set, Iterator) and split == "train" else self.loading.workers
+        key = source, most
+        if key not in self.firsts or not workers:
+            self.firsts[key] = where_it_is_read(f"the {split} set", workers, partial(self.load_first, source, most))
+        size, batch = copy.deepcopy(self.firsts[key]) if workers else self.firsts.pop(key)
         seed_all(self.loading.seed, SETUP, FORWARD)
-        return MicroBatch(batch, len(items), SETUP, split, is_filler=True) if items else None
+        return MicroBatch(self.on_device(batch), size, SETUP, split, is_filler=True) if size else None
+
+    def load_first(self, source: Any, most: int) -> tuple[int, Any]:
+        seed_all(self.loading.seed, SETUP, LOADING)
+        items = source.first(most)
+        return len(items), self.loading.collate(items) if items else None
 
     def for_samples(self) -> Any:
         micro = self.first(SAMPLE_ITEMS, next(iter(self.val))) or self.first(SAMPLE_ITEMS)
@@ -101,7 +160,9 @@ class MicroBatches:
         self.steps_left = self.run.cfg.steps - step
         if watchdog.vote() or self.steps_left <= 0:
             return
+        self.loading.first_step = step + 1
         self.feed = self.train.read(self.micro_batches, self.examples, ENDLESS)
+        self.run.scope.callback(self.feed.close)
         for source in self.val.values():
             if isinstance(source, IndexedValidation):
                 source.start()
@@ -136,7 +197,9 @@ class MicroBatches:
             self.waited += time.perf_counter() - began
 
     def next_step(self) -> Iterator[MicroBatch]:
-        """This rank's share of the next batch."""
+        """This rank's share of the next batch. Each comes with the generators seeded for its pass."""
+        if self.feed is None:
+            fail("batches.next_step() belongs inside the loop over run.steps(), which finds the place in the data")
         self.examples += self.loading.batch_size
         self.micro_batches += len(self.loading.cuts)
         for remaining in reversed(range(self.per_step)):
@@ -149,7 +212,18 @@ class MicroBatches:
             self.train.trained_on(loaded)
             micro = MicroBatch(self.on_device(loaded.batch), loaded.size, loaded.number, "train", remaining == 0)
             self.waited += time.perf_counter() - began
-            yield micro
+            yield from self.serve(micro, loaded.batch)
+
+    def serve(self, micro: MicroBatch, on_host: Any) -> Iterator[MicroBatch]:
+        seed_all(self.loading.seed, micro.number, FORWARD)
+        yield micro
+        self.served += 1
+        if self.served <= SEARCHED_FOR_LABELS and self.run.scope.lacks_weight and has_ignored_labels(on_host):
+            warn(
+                f'the batch has labels of {IGNORED_LABEL}, but the model returns no "weight", so its loss counts by '
+                f'examples and changes with --micro-batch-size; add "weight": (labels != {IGNORED_LABEL}).sum() to its '
+                "output, with labels[:, 1:] if it shifts them. If the loss is a mean over examples, give their number."
+            )
 
     def epoch(self) -> float | None:
         return self.train.epoch(self.examples)
@@ -164,25 +238,34 @@ class MicroBatches:
         if state["stream"]:
             self.train.load_state_dict(state["stream"])
 
-    def validation(self) -> Iterator[MicroBatch]:
-        """This rank's share of each set in turn. A collective, which ends early if the run must hurry."""
-        for split, source in self.val.items():
+    def validation(self, **other_sets: Any) -> Iterator[MicroBatch]:
+        """This rank's share of each validation set in turn, or of those given, as in validation(test=test_set).
+
+        A collective, which ends early if the run must hurry.
+        """
+        sources = self.open_sets(other_sets) or self.val
+        for split, source in sources.items():
             for loaded, sizes in rounds(source, split, self.run.watchdog):
                 is_even = len(set(sizes)) == 1
                 if not is_even and self.has_collective is None:
-                    with CollectiveWatch() as watch:
-                        yield from self.filler(max(sizes), split)
-                    self.has_collective = on_any_rank(watch.shapes)
+                    noticed: list[Any] = []
+                    fillers = self.filler(max(sizes), split, sources)
+                    with CollectiveWatch(noticed.append):
+                        yield from fillers
+                    self.has_collective = on_any_rank(noticed)
                 # With a collective, all ranks make a pass of each size that one of them has.
                 for size in sorted(set(sizes) - {0}):
                     if loaded and loaded.size == size:
-                        yield MicroBatch(self.on_device(loaded.batch), size, loaded.number, split)
+                        micro = MicroBatch(self.on_device(loaded.batch), size, loaded.number, split)
+                        yield from self.serve(micro, loaded.batch)
                     elif self.has_collective:
                         say_once("the model has a collective, so idle ranks validate fillers, which do not count")
-                        yield from self.filler(size, split)
+                        yield from self.filler(size, split, sources)
+        if self.run.is_evaluating and self.run.watchdog.must_hurry():
+            raise CutShort
 
-    def filler(self, size: int, split: str) -> list[MicroBatch]:
-        micro = self.first(size, split)
+    def filler(self, size: int, split: str, sources: Record) -> list[MicroBatch]:
+        micro = self.first(size, split, sources)
         return [micro] if micro else []
 
     def with_val_loss(self, results: Record) -> Record:

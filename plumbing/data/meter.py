@@ -5,7 +5,7 @@ import time
 import torch
 
 from log_utils import Max, Record, reduce_log
-from plumbing.data.batches import MicroBatches
+from plumbing.data.batches import Batches
 from plumbing.job.console import say_once
 
 LARGE_WAIT = 0.25  # of the time
@@ -13,11 +13,12 @@ SETTLING_SECONDS = 5  # before which a wait may be the workers' start
 
 
 def peak_memory(device: torch.device) -> Record:
-    return {"perf/peak_gpu_gib": Max(torch.cuda.max_memory_allocated() / 2**30)} if device.type == "cuda" else {}
+    peak = getattr(torch.get_device_module(device), "max_memory_allocated", None)
+    return {"perf/peak_gpu_gib": Max(peak() / 2**30)} if peak else {}
 
 
 class Meter:
-    def __init__(self, batches: MicroBatches) -> None:
+    def __init__(self, batches: Batches) -> None:
         self.batches, self.cfg = batches, batches.run.cfg
         self.total_seconds = self.total_wait = 0.0
         self.has_advised = False

@@ -29,6 +29,8 @@ class Loading:
     workers: int  # for each rank
     pin: bool
     ahead: int  # how many micro-batches a rank's workers should have ready
+    first_step: int = 1  # of this job
+    epochs: dict[int, int] = dataclasses.field(default_factory=dict)  # what each dataset was last told, by its id
 
     @functools.cached_property
     def cuts(self) -> list[range]:

@@ -16,10 +16,8 @@ FIRST_NOTICE_SECONDS = 10.0  # into the validation of a stream; each later notic
 
 def read_with_care(feed: Iterator[Any], split: str, watchdog: Watchdog) -> Any:
     """The feed's next item, or ENDED."""
-    if watchdog.received:
-        return ENDED
     try:
-        item = next(feed, ENDED)
+        found = watchdog.unless_stopped(lambda: [next(feed, ENDED)])  # a stalled read must not hold up the save
     except SystemExit as error:
         stop_with_error(str(error.code).removeprefix("error: "))
         return ENDED
@@ -28,6 +26,7 @@ def read_with_care(feed: Iterator[Any], split: str, watchdog: Watchdog) -> Any:
         where = f"{place.filename}:{place.lineno}"
         stop_with_error(f"reading the {split} set failed at {where}: {type(error).__name__}: {error}")
         return ENDED
+    item = found[0] if found else ENDED
     if item == CATCHING_UP:
         watchdog.idle_seconds = 0.0
     elif item is WAITING and watchdog.is_overdue:

@@ -7,7 +7,7 @@ from typing import NoReturn
 from tqdm import tqdm
 
 from log_utils import Record, include
-from plumbing.job.ranks import RANK
+from plumbing.job.ranks import RANK, from_every_rank
 from plumbing.job.scope import Scope
 
 
@@ -34,6 +34,12 @@ def warn(message: str) -> None:
 
 def fail(message: str) -> NoReturn:
     raise SystemExit(f"error: {message}")
+
+
+def fail_together(message: str) -> None:
+    """Every rank fails with the first message that any of them has. A collective."""
+    for cause in filter(None, from_every_rank(message)):
+        fail(cause)
 
 
 def briefly(error: BaseException) -> str:

@@ -1,7 +1,6 @@
 """Chooses this process's device, and the precision that suits it."""
 
 import os
-import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -9,31 +8,43 @@ from pathlib import Path
 import torch
 
 from plumbing.job.console import briefly, fail, say_from_any_rank
-
-LOCAL_RANK = int(os.environ.get("LOCAL_RANK", 0))
+from plumbing.job.ranks import LOCAL_RANK
+from plumbing.job.scope import Scope
 
 
 def pick_device(name: str) -> torch.device:
-    if name == "cpu":
-        return torch.device("cpu")
-    match = re.fullmatch(r"auto|cuda(?::(\d+))?", name)
-    if not match:
-        fail(f"--device cannot be {name!r}; use auto, cpu, cuda or cuda:N")
-    if not torch.cuda.is_available() and has_gpu():
+    kind, _, first = name.partition(":")
+    if kind in ("auto", "cuda") and not torch.cuda.is_available() and has_gpu():
         problem = f"this machine has a GPU that torch cannot use: {why_no_cuda()}"
-        if name != "auto":
+        if kind == "cuda":
             fail(f"{problem}, or use --device cpu")
-        if LOCAL_RANK == 0:
-            say_from_any_rank(f"warning: {problem}. Training on the CPU; --device cpu says that you mean it.")
-    if name == "auto" and not torch.cuda.is_available():
+        say_on_each_node(f"warning: {problem}. Training on the CPU; --device cpu says that you mean it.")
+    present = torch.accelerator.current_accelerator(check_available=True)
+    if name == "auto":
+        kind = "cuda" if torch.cuda.is_available() else "cpu"
+        if present and present.type != kind:
+            say_on_each_node(f"training on {kind}; to use this machine's {present.type}, pass --device {present.type}")
+    if kind == "cpu":
         return torch.device("cpu")
-    index, count = int(match[1] or 0) + LOCAL_RANK, torch.cuda.device_count()
-    if index >= count:
-        fail(f"--device {name} needs cuda:{index}, but there are {count} GPUs; use fewer processes, or --device cpu")
-    torch.cuda.set_device(index)
-    torch.cuda.init()  # seed_all seeds only a GPU that is ready
-    torch.set_float32_matmul_precision("high")  # TF32
-    return torch.device("cuda", index)
+    if not present or present.type != kind or not (first or "0").isdecimal():
+        choices = f", {present.type} or {present.type}:N" if present else ", as torch finds no accelerator here"
+        fail(f"--device cannot be {name!r}; use auto or cpu{choices}")
+
+    module = Scope.current.accelerator = torch.get_device_module(kind)
+    index = int(first or 0) + LOCAL_RANK
+    if index >= module.device_count():
+        problem = f"--device {name} needs {kind}:{index}, but there are {module.device_count()} such devices"
+        fail(f"{problem}; use fewer processes, or --device cpu")
+    torch.accelerator.set_device_index(index)
+    if kind == "cuda":
+        torch.cuda.init()  # until then, each seeding would only be queued
+        torch.set_float32_matmul_precision("high")  # TF32
+    return torch.device(kind, index)
+
+
+def say_on_each_node(message: str) -> None:
+    if LOCAL_RANK == 0:
+        say_from_any_rank(message)
 
 
 def has_gpu() -> bool:
@@ -65,6 +76,6 @@ def why_no_cuda() -> str:
 
 def amp_dtype(amp: str, device: torch.device) -> torch.dtype | None:
     """None stands for no autocast."""
-    if amp == "auto" and device.type == "cuda":
-        amp = "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+    if amp == "auto" and device.type in ("cuda", "xpu"):
+        amp = "bf16" if torch.get_device_module(device).is_bf16_supported(including_emulation=False) else "fp16"
     return {"bf16": torch.bfloat16, "fp16": torch.float16}.get(amp)

@@ -3,11 +3,14 @@
 import argparse
 import dataclasses
 import inspect
+import io
 import math
 import re
+import shlex
+import sys
 import typing
 from contextlib import suppress
-from typing import Any
+from typing import Any, NoReturn
 
 from log_utils import Record, exclude
 from plumbing.job.console import fail, say, warn
@@ -18,6 +21,8 @@ SECTION_NAMES = ("train", "model", "data")
 # These belong to the machine or the occasion, so a resume does not take them from the checkpoint.
 LAUNCH_SETTINGS = {"out_dir", "init_from", "eval_only", "device", "workers", "timeout"}
 AT_LEAST_ONE = ("steps", "batch_size", "micro_batch_size", "keep", "timeout")
+NOT_NEGATIVE = """epochs lr warmup_steps decay_fraction weight_decay max_grad_norm ema_decay seed log_every eval_every
+save_every keep_every workers skip_bad_steps"""  # a field that a fork adds is its own business
 AT_MOST = {"decay_fraction": 1, "ema_decay": 1 - 1e-7, "timeout": 10**8, "batch_size": 10**8}
 MOST_MICRO_BATCHES = 10**6  # in one step
 
@@ -34,9 +39,38 @@ def defaults_of(cls: Any) -> Record:
     }
 
 
-def read_flags(sections: Record) -> dict[str, str]:
+class Parser(argparse.ArgumentParser):
+    def __init__(self) -> None:
+        usage = "%(prog)s [--flag X ...] [@FILE_OF_FLAGS]"
+        super().__init__(usage=usage, allow_abbrev=False, conflict_handler="resolve", fromfile_prefix_chars="@")
+
+    def convert_arg_line_to_args(self, arg_line: str) -> list[str]:
+        """As a shell splits it: a comment starts only where a word could."""
+        line = io.StringIO(arg_line.removeprefix("\ufeff"))
+        lexer = shlex.shlex(line, posix=True)
+        lexer.whitespace_split = True
+        lexer.commenters = ""
+        words = []
+        while line.getvalue()[line.tell() :].strip()[:1] not in ("", "#"):
+            words.append(lexer.get_token() or "")
+        return self.with_values_kept(words)
+
+    def with_values_kept(self, words: list[str]) -> list[str]:
+        """In `--user @me`, the value is no file."""
+        needs_value = {flag for action in self._actions if action.nargs is None for flag in action.option_strings}
+        kept: list[str] = []
+        for word in words:
+            is_value = word.startswith("@") and kept and kept[-1] in needs_value
+            kept.append(f"{kept.pop()}={word}" if is_value else word)
+        return kept
+
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"error: {message}; --help lists the flags\n")
+
+
+def read_flags(sections: Record, argv: list[str] | None = None) -> dict[str, str]:
     """Returns the text of the flags that were given, by field name."""
-    parser = argparse.ArgumentParser(usage="%(prog)s [--flag X ...]", allow_abbrev=False, conflict_handler="resolve")
+    parser = Parser()
     for section, cls in sections.items():
         group = parser.add_argument_group(section)
         comments = dict(re.findall(r"^\s+(\w+):.*?  # (.*)", inspect.getsource(cls), re.MULTILINE))
@@ -46,7 +80,13 @@ def read_flags(sections: Record) -> dict[str, str]:
             options: Record = {"nargs": "?", "const": "true"} if isinstance(default, bool) else {}
             group.add_argument(f"--{name}", help=argparse.SUPPRESS, **options)  # as sweeps spell it
             group.add_argument(flag_name(name), help=meaning.replace("%", "%%"), metavar="X", **options)
-    return {name: text for name, text in vars(parser.parse_args()).items() if text is not None}
+    words = parser.with_values_kept(sys.argv[1:] if argv is None else list(map(str, argv)))
+    try:
+        given = parser.parse_args(words)
+    except (ValueError, RecursionError) as error:
+        files = " or ".join(word[1:] for word in words if word.startswith("@"))
+        fail(f"cannot read the flags in {files} ({error}); save it as UTF-8, with each quote closed on its line")
+    return {name: text for name, text in vars(given).items() if text is not None}
 
 
 def read_field(value: Any, kind: Any, default: Any) -> Any:
@@ -91,6 +131,7 @@ def merge_settings(cls: Any, saved: Record, flags: Record) -> Record:
 def settle_sections(sections: Record, flags: Record, saved: Record) -> list[Any]:
     """A flag wins over a saved setting, which wins over the default. Says where they differ."""
     configs = []
+    overruled = {"steps", "epochs"} if flags.keys() & {"steps", "epochs"} else set()  # by the other of the two
     for section, cls in sections.items():
         then = saved.get("config", {}).get(section, {})
         if section == "train":
@@ -102,7 +143,7 @@ def settle_sections(sections: Record, flags: Record, saved: Record) -> list[Any]
                 default = math.ceil(config.batch_size / WORLD_SIZE)  # what None stands for
             if name in then and repr(now[name]) != repr(then[name]) and now[name] != then[name]:
                 say(f"{flag_name(name)} changes from {then[name]} to {now[name]}")
-            elif name in then and name not in flags and not is_same(getattr(config, name), default):
+            elif name in then and name not in {*flags, *overruled} and not is_same(getattr(config, name), default):
                 say(f"{flag_name(name)} keeps its saved value {now[name]}, over the default {default!r}")
         check_round_trip(config)
         configs.append(config)
@@ -132,7 +173,8 @@ def check_round_trip(config: Any) -> None:
 
 
 def check_config(cfg: Any) -> Any:
-    for name, value in vars(cfg).items():
+    for name in (*AT_LEAST_ONE, *NOT_NEGATIVE.split()):
+        value = vars(cfg).get(name, "")
         low = 1 if name in AT_LEAST_ONE else 0
         high = AT_MOST.get(name, 10**20)
         if type(value) in (int, float) and not low <= value <= high:

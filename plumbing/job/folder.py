@@ -1,11 +1,8 @@
-"""The run's folder: choosing and locking it, noticing its loss, and bringing it back to a checkpoint's step."""
+"""The run's folder: choosing and locking it, noticing its loss, and setting files aside in it."""
 
+import itertools
 import json
 import os
-import re
-import shlex
-import subprocess
-import sys
 import tempfile
 import threading
 import time
@@ -14,18 +11,24 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from torch import __version__ as torch_version
+from log_relay.files import CONFIG_FILE, LOCK_FILE, atomic_write, holding_lock
+from log_utils import METRICS_FILE, Record
+from plumbing.job.console import fail
+from plumbing.job.scope import Scope
+from plumbing.job.watchdog import stop_with_error
 
-import log_utils
-from log_utils import CONFIG_FILE, METRICS_FILE, Record
-from plumbing.job.console import fail, say
-from plumbing.job.flags import is_due
-from plumbing.job.ranks import WORLD_SIZE
-from plumbing.job.watchdog import UNDER_TORCHRUN, stop_with_error
-from plumbing.saving.files import expand, list_checkpoints
-
-LOCK_FILE = "train.lock"
 STOP_FILE = "stopped.json"
+
+
+def expand(text: str, flag: str) -> Path:
+    try:
+        path = Path(text).expanduser()
+        path.exists()
+    except RuntimeError:
+        fail(f"{flag} {text} starts with the home of an unknown user; write the whole path")
+    except OSError as error:
+        fail(f"{flag} cannot be {text[:200]!r} ({error.strerror}); choose another path")
+    return path
 
 
 def choose_out_dir(launch: Any) -> Path:
@@ -42,7 +45,7 @@ def lock_folder(out_dir: Path) -> Path:
         if os.path.isdir(out_dir / name):
             fail(f"{out_dir / name} is a folder, where the run keeps a file; move it, or choose another --out-dir")
     out_dir.mkdir(parents=True, exist_ok=True)
-    if not log_utils.try_lock(out_dir / LOCK_FILE):
+    if Scope.current.enter_context(holding_lock(out_dir / LOCK_FILE)) is None:
         fail(f"another job is using {out_dir}; stop it, or choose another --out-dir")
     return out_dir
 
@@ -57,6 +60,11 @@ class RunFolder(os.PathLike[str]):
 
     def claim(self) -> None:
         self.lock = os.open(lock_folder(self.current) / LOCK_FILE, os.O_RDONLY)
+        Scope.current.callback(self.release, self.lock)
+
+    def release(self, lock: int) -> None:
+        self.lock = None
+        os.close(lock)
 
     @property
     def path(self) -> Path:
@@ -100,64 +108,24 @@ class RunFolder(os.PathLike[str]):
         return self.path / name
 
 
-def set_aside_later_files(out_dir: Path, step: int) -> None:
-    folder = out_dir / "checkpoints"
-    folder.mkdir(exist_ok=True)
-    for partial in folder.glob("*.partial"):
-        partial.unlink()
-    for number, path in list_checkpoints(out_dir).items():
-        if number > step:
-            path.replace(path.with_suffix(".damaged"))  # or pruning would count it as recent
-    if step == 0 and (folder / "best.pt").exists():  # its settings may be anything
-        (folder / "best.pt").replace(folder / "best.abandoned")
+def free_name(wanted: Path) -> Path:
+    numbered = (wanted.with_name(f"{wanted.name}.{number}") for number in itertools.count(2))
+    return next(path for path in itertools.chain([wanted], numbered) if not os.path.lexists(path))
 
 
-def rewind_log(out_dir: Path, cfg: Any, step: int, is_unsettled: bool = False) -> bool:
-    """Cuts the log back to `step`. True if that step has yet to be evaluated or recorded."""
-    last = log_utils.rewind_metrics(out_dir, step)
-    is_unevaluated = is_due(cfg, step, cfg.eval_every) and "perf/eval_seconds" not in last
-    is_owed = step > 0 and (last.get("step") != step or is_unevaluated or is_unsettled)
-    if is_owed:
-        log_utils.rewind_metrics(out_dir, step - 1)
-    return is_owed
+def set_aside(path: Path, suffix: str) -> Path:
+    """Renames a file, and never over another."""
+    return path.replace(free_name(path.with_suffix(suffix)))
 
 
 def write_json(path: Path, content: Record) -> None:
-    with log_utils.atomic_write(path) as file:
+    with atomic_write(path) as file:
         file.write(json.dumps(content, indent=2).encode())
 
 
-def announce(out_dir: Path, config: Record) -> None:
-    write_json(out_dir / CONFIG_FILE, config | {"git_commit": git_commit(), "torch_version": torch_version})
-    say(f"to resume: {resume_command(out_dir)}")
-
-
-def reason_for_stop(out_dir: Path, step: int) -> str:
-    """Why stop_run ended the run at this step, if it did. A stop at another step was never saved, or is undone."""
-    path = out_dir / STOP_FILE
-    if not path.exists():
-        return ""
-    try:
-        note = json.loads(path.read_bytes())
-        if note["step"] == step:
-            return note["reason"]
-    except (ValueError, KeyError, TypeError):
-        fail(f"{path} is damaged; delete it to train on")
-    path.unlink()
-    return ""
-
-
-def git_commit() -> str | None:
-    with suppress(OSError):
-        command = ["git", "describe", "--always", "--dirty", "--abbrev=40", "--exclude=*"]
-        return subprocess.run(command, cwd=Path(__file__).parent, capture_output=True, text=True).stdout.strip() or None
-    return None
-
-
-def resume_command(out_dir: Path) -> str:
-    one_node = os.environ.get("LOCAL_WORLD_SIZE") == str(WORLD_SIZE)
-    torchrun = f"torchrun --nproc-per-node {WORLD_SIZE}" if one_node else "torchrun [the same options]"
-    folder = [] if any(re.match("--out[-_]dir", word) for word in sys.argv) else ["--out-dir", str(out_dir)]
-    module = getattr(sys.modules["__main__"], "__spec__", None)
-    script = ["-m", module.name] if module else sys.argv[:1]
-    return f"{torchrun if UNDER_TORCHRUN else 'python'} {shlex.join(script + sys.argv[1:] + folder)}"
+def read_json(path: Path) -> Record:
+    """Empty for a file that is missing, or holds no JSON object."""
+    with suppress(FileNotFoundError, ValueError):
+        content = json.loads(path.read_bytes())
+        return content if isinstance(content, dict) else {}
+    return {}

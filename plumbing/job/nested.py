@@ -72,6 +72,10 @@ def move(batch: Any, device: torch.device) -> Any:
     return move_leaf(batch) if has_own_way else map_leaves(move_leaf, batch)
 
 
+def on_host(value: Any, clone: bool = False) -> Any:
+    return map_leaves(lambda leaf: leaf.to("cpu", copy=clone) if isinstance(leaf, Tensor) else leaf, value)
+
+
 def is_dense(tensor: Tensor) -> bool:
     """An ordinary block of numbers: not sparse, quantized, sharded or of another special class."""
     is_ordinary = type(tensor) in (Tensor, torch.nn.Parameter)
@@ -140,9 +144,9 @@ def fingerprint(value: Any) -> int:
     return crc
 
 
-def content_of(leaf: Any) -> bytes:
+def content_of(leaf: Any) -> Any:
     if isinstance(leaf, Tensor) and is_dense(leaf):
-        return leaf.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().tobytes()
+        return leaf.detach().cpu().flatten().contiguous().view(torch.uint8).numpy()
     if isinstance(leaf, bytes):
         return leaf
     if isinstance(leaf, (str, int, float, np.generic)):

@@ -1,108 +1,58 @@
-"""Joins the processes of a job, and ends them together and with one cause."""
+"""Joins the processes of a job, and ends them together and with a short cause."""
 
+import atexit
 import errno
-import functools
 import gc
 import os
-import sys
-import threading
 import time
 import uuid
-from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
 import torch.distributed.nn  # imported later, it would pin the process group, whose threads then abort the exit
 
-from log_utils import TrackerNotFoundError
-from plumbing.job.console import fail, say_from_any_rank
+from log_relay import TrackerNotFoundError
+from plumbing.job.console import fail, say_once
 from plumbing.job.ranks import RANK, WORLD_SIZE
-from plumbing.job.workers import close_loaders, ignore_stop_signals, kill_loader_workers
+from plumbing.job.scope import Scope
+from plumbing.job.workers import close_loaders, ignore_stop_signals
 
 DISK_ERRORS = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS, errno.EACCES, errno.ENOTDIR, errno.EEXIST)
 PATH_ERRORS = (errno.ENAMETOOLONG, errno.EISDIR, errno.ELOOP)
-TELLING_SECONDS = 10  # how long a rank that refuses waits for the others to hear of it
 
 
-class Refusals:
-    """Carries one rank's refusal at the start to all the others, whichever collective they are waiting in."""
+def join_processes(device: torch.device, timeout: float, refusal: str = "") -> None:
+    """Gradients travel by the device's backend. Votes and logs travel by gloo, and so never wait for a device.
 
-    def __init__(self) -> None:
-        self.store: dist.Store | None = None
-        self.over = threading.Event()
-        self.thread = threading.Thread(target=self.listen, daemon=True)
-
-    def start(self, store: dist.Store) -> None:
-        # A connection of its own, which no other wait can block.
-        self.store = store.clone()  # type: ignore[attr-defined]
-        self.thread.start()
-
-    def end(self) -> None:
-        self.over.set()
-        if self.thread.is_alive():
-            self.thread.join()
-
-    def listen(self) -> None:
-        assert self.store is not None
-        with suppress(dist.DistError):  # the store's host has gone, which the main thread will find too
-            while not self.over.wait(0.2):
-                if self.store.check(["refusal"]):
-                    self.spread(self.store.get("refusal").decode())
-                    kill_loader_workers()
-                    os._exit(1)
-
-    def announce(self, message: str) -> bool:
-        """True if the message has been printed."""
-        if WORLD_SIZE == 1 or self.over.is_set():
-            return False
-        self.end()
-        self.spread(message)
-        return True
-
-    def spread(self, message: str) -> None:
-        print(message + "\n", end="", file=sys.stderr, flush=True)
-        ignore_stop_signals_here()
-        deadline = time.monotonic() + TELLING_SECONDS
-        with suppress(dist.DistError, ValueError):
-            store = self.store or meet(timedelta(seconds=TELLING_SECONDS))
-            store.set("refusal", message)
-            store.add("told", 1)
-            while store.add("told", 0) < WORLD_SIZE and time.monotonic() < deadline:  # the store may end with us
-                time.sleep(0.02)
-
-
-def ignore_stop_signals_here() -> None:
-    if threading.current_thread() is threading.main_thread():
-        ignore_stop_signals()
-
-
-refusals = Refusals()
-
-
-def join_processes(device: torch.device, timeout: float) -> None:
-    """Gradients travel by the device's backend. Votes and logs travel by gloo, and so never wait for a GPU."""
+    A rank that has found no device comes with its refusal, or the others would wait for it.
+    """
     if WORLD_SIZE == 1:
         warn_of_separate_tasks()
         return
+    if dist.is_initialized():  # an earlier run in this process has ended with an error
+        dist.destroy_process_group()
     limit = timedelta(seconds=timeout + 30)  # after the watchdog, which explains more
     store = meet(limit)
-    refusals.start(store)
-    if RANK == 0:
-        store.set("device", device.type)
-    first = store.get("device").decode()  # through the store: NCCL would wait for a rank that has no GPU
-    if first != device.type:
-        fail(f"rank {RANK} is on {device.type} and rank 0 on {first}; check each node's GPU driver and --device")
-    on_gpu = device.type == "cuda"
+    store.set(f"device/{RANK}", refusal or device.type)  # through the store: NCCL would wait for a rank with no GPU
+    kinds = [kind.decode() for kind in store.multi_get([f"device/{rank}" for rank in range(WORLD_SIZE)])]
+    for rank, kind in enumerate(kinds):
+        if kind.startswith("error: "):
+            fail(f"on rank {rank}, {kind.removeprefix('error: ')}")
+        if kind != kinds[0]:
+            fail(f"rank {rank} is on {kind} and rank 0 on {kinds[0]}; check each node's GPU driver and --device")
+    backend = dist.Backend.default_device_backend_map.get(device.type, "gloo")
     dist.init_process_group(
-        "cpu:gloo,cuda:nccl" if on_gpu else "gloo",
+        "gloo" if backend == "gloo" else f"cpu:gloo,{device.type}:{backend}",
         store=store,
         rank=RANK,
         world_size=WORLD_SIZE,
         timeout=limit,
-        device_id=device if on_gpu else None,
+        device_id=None if backend == "gloo" else device,
     )
     calm_gloo()
 
@@ -141,7 +91,6 @@ def name_attempt(store: dist.Store, limit: timedelta) -> str:
     return name
 
 
-@functools.cache
 def warn_of_separate_tasks() -> None:
     """srun and mpirun start several copies, but only torchrun makes one job of them."""
     names = ["SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"]
@@ -149,7 +98,7 @@ def warn_of_separate_tasks() -> None:
         names.append("SLURM_NTASKS")
     tasks = max(int(os.environ.get(name) or 1) for name in names)
     if tasks > 1 and "RANK" not in os.environ:
-        say_from_any_rank(
+        say_once(
             f"warning: these {tasks} tasks are {tasks} separate runs. For one run, use `torchrun --nproc-per-node "
             f"{tasks} train.py ...`, or on several nodes one task of torchrun on each, as examples/slurm.sh does."
         )
@@ -173,22 +122,30 @@ def explain(error: BaseException) -> str | None:
     return f"error: rank {RANK} cannot reach the others ({error}); set GLOO_SOCKET_IFNAME to a shared network"
 
 
-def launch(main: Callable[[], int]) -> int:
-    """Runs main(), leaves the group in order, and shortens the errors that need no traceback."""
+def end_scope(error: BaseException | None, ranks_agree: bool) -> None:
+    """Closes the run's scope, leaves the group if the others will too, and shortens what needs no traceback."""
+    scope = Scope.current
     try:
-        code = main()
-        if WORLD_SIZE > 1:
-            ignore_stop_signals()  # torchrun signals the rest as soon as one rank exits non-zero
-            dist.barrier()
-            refusals.end()
-            gc.collect()  # DDP, if it is caught in a cycle, would pin the group too
-            dist.destroy_process_group()
-        return code
-    except (SystemExit, Exception) as error:
-        message = explain(error)
-        if message is None:
-            raise
-        raise SystemExit(1 if refusals.announce(message) else message) from None
-    finally:
-        refusals.end()
         close_loaders()
+        if ranks_agree and dist.is_initialized() and WORLD_SIZE > 1:
+            scope.leaving.callback(leave_group)
+        with scope.leaving:
+            scope.__exit__(type(error) if error else None, error, None)
+    finally:
+        Scope.current = Scope()
+    message = explain(error) if error else None
+    if message:
+        raise SystemExit(message) from None
+
+
+def leave_group() -> None:
+    dist.barrier()
+    atexit.register(partial(release_group, [dist.group.WORLD]))
+    dist.destroy_process_group()
+
+
+def release_group(holder: list[Any]) -> None:
+    """The caller's DDP pins the group for a while yet. Threads that outlived Python would abort the exit."""
+    ignore_stop_signals()  # torchrun signals the rest as soon as one rank exits non-zero
+    gc.collect()
+    holder.clear()

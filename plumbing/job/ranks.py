@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 RANK = int(os.environ.get("RANK", 0))
+LOCAL_RANK = int(os.environ.get("LOCAL_RANK", 0))
 WORLD_SIZE = int(os.environ.get("WORLD_SIZE", 1))
 
 
@@ -42,12 +43,17 @@ def on_any_rank(condition: Any) -> bool:
     return bool(max_over_ranks(bool(condition))[0])
 
 
-def mean_over_ranks(value: Tensor | float, device: torch.device) -> Tensor:
-    """A collective on the device, which the host does not wait for."""
+def start_mean_over_ranks(value: Tensor | float, device: torch.device) -> Callable[[], Tensor]:
+    """A collective on the device, which runs beside other work until its result is asked for."""
     if isinstance(value, Tensor) and value.device == device:
         share = value.float() / WORLD_SIZE
     else:
         share = torch.full((), float(value) / WORLD_SIZE, dtype=torch.float32, device=device)  # a copy would wait
-    if WORLD_SIZE > 1:
-        dist.all_reduce(share)
-    return share
+    work = dist.all_reduce(share, async_op=True) if WORLD_SIZE > 1 else None
+
+    def result() -> Tensor:
+        if work is not None:
+            work.wait()
+        return share
+
+    return result

@@ -11,6 +11,7 @@ class Scope(ExitStack):
 
     def __init__(self) -> None:
         super().__init__()
+        self.leaving = ExitStack()  # closed last, since signals must be harmless until the ranks have parted
         self.is_running = False
         self.said: set[str] = set()  # what is said only once
         self.reasons: list[str] = []  # this rank's, for stopping for good

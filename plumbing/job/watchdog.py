@@ -1,6 +1,5 @@
 """Every way that a run ends early: a signal, a call of stop_run, a failure or a hang."""
 
-import atexit
 import faulthandler
 import math
 import os
@@ -8,7 +7,7 @@ import select
 import signal
 import sys
 import threading
-import time
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -16,52 +15,67 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-from plumbing.job.processes import refusals
 from plumbing.job.ranks import RANK, from_every_rank, max_over_ranks
+from plumbing.job.scope import Scope
 from plumbing.job.workers import STOP_SIGNALS, kill_loader_workers, loader_workers, show_worker_stacks
 
-UNDER_TORCHRUN, PARENT = dist.is_torchelastic_launched(), os.getppid()
+UNDER_TORCHRUN = dist.is_torchelastic_launched()
+PARENT = os.getppid()
 NO_SIGNAL = -1  # Watchdog.stop, when something else has stopped the run
 GRACE_SECONDS = 3  # past --timeout, for a rank to give up on its loader and tell the others
-
-reasons: list[str] = []  # this rank's, for stopping and for failing
-failures: list[str] = []
+DEBUGGERS = ("bdb", "pdb", "pydevd")
 
 
 def stop_run(reason: str = "stop_run was called") -> None:
     """Ends the run for good, after this step: it saves, records and exits 0. Any rank may call it alone."""
-    reasons.append(str(reason))
+    Scope.current.reasons.append(str(reason))
 
 
 def stop_with_error(cause: str) -> None:
     """Like stop_run, for a fault that leaves the state whole. The job exits 1, and a rerun goes on."""
-    failures.append(cause)
+    Scope.current.failures.append(cause)
 
 
 class Watchdog:
     """Turns one rank's wish to stop into a decision of all, and a hang into an error."""
 
-    def __init__(self, timeout: float) -> None:
+    def __init__(self, timeout: float, start: bool = True) -> None:
         self.timeout = timeout
+        self.scope = Scope.current
         self.received = 0  # the signal that this rank has had
         self.stop = 0  # what all ranks have agreed on: a signal's number, or NO_SIGNAL
         self.reason = self.failure = ""
         self.idle_seconds = 0.0
         self.interruptible = False
         self.before_exit: Callable[[], Any] = lambda: None  # at a hang
-        for number in STOP_SIGNALS:
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # as nohup leaves it
+        self.loop_thread = threading.current_thread()
+        self.is_over = threading.Event()
+        self.thread = threading.Thread(target=self.watch, args=(timeout,), name="watchdog", daemon=True)
+        if start:
+            self.start()
+
+    def start(self) -> None:
+        """From here on, a signal saves and stops, and a hang is an error."""
+        if self.thread.ident:
+            return
+        for number in STOP_SIGNALS if self.loop_thread is threading.main_thread() else ():
+            before = signal.getsignal(number)
+            if number != signal.SIGHUP or before != signal.SIG_IGN:  # as nohup leaves it
                 signal.signal(number, self.on_signal)
-        atexit.register(kill_loader_workers)
-        threading.Thread(target=self.watch, args=(timeout,), daemon=True).start()
+                self.scope.leaving.callback(signal.signal, number, signal.SIG_DFL if before is None else before)
+        self.thread.start()
+        self.scope.leaving.callback(self.thread.join)
+        self.scope.leaving.callback(self.is_over.set)
 
     @property
     def is_overdue(self) -> bool:
         return self.idle_seconds > self.timeout
 
     def on_signal(self, number: int, frame: object) -> None:
-        self.received = self.received or number
         leave_closed_terminal()
+        if number == signal.SIGINT and not self.received and RANK == 0:
+            os.write(2, b"\nsaving, and then stopping; a second Ctrl-C would lose the steps since the last save\n")
+        self.received = self.received or number
         if not UNDER_TORCHRUN:  # which repeats a signal that the ranks may have had already
             signal.signal(signal.SIGINT, signal.SIG_DFL)
         if self.interruptible:
@@ -72,14 +86,18 @@ class Watchdog:
         """Calls `fn`, but gives it up at a signal: the time before the kill is for saving."""
         result = None
         with suppress(KeyboardInterrupt):
-            self.interruptible = True
-            result = None if self.received else fn()
-            self.interruptible = False
+            try:
+                self.interruptible = True
+                result = None if self.received else fn()
+            finally:
+                self.interruptible = False
         return result
 
     def watch(self, timeout: float) -> None:
-        while self.idle_seconds <= timeout + (GRACE_SECONDS if self.may_wait_for_a_loader() else 0):
-            time.sleep(0.5)
+        self.timeout = timeout
+        while not self.has_hung():
+            if self.is_over.wait(0.5):
+                return
             self.idle_seconds += 0.5  # not the clock's time: a suspended job has not hung
             if UNDER_TORCHRUN and os.getppid() != PARENT:  # orphans would keep the folder locked
                 os.kill(os.getpid(), signal.SIGTERM)
@@ -92,13 +110,21 @@ class Watchdog:
         kill_loader_workers()
         os._exit(1)
 
-    def may_wait_for_a_loader(self) -> bool:
-        return self.is_overdue and bool(loader_workers())
+    def has_hung(self) -> bool:
+        stack = traceback.walk_stack(sys._current_frames().get(self.loop_thread.ident or 0))
+        if any(frame.f_globals.get("__name__") in DEBUGGERS for frame, _ in stack):
+            self.idle_seconds = min(self.idle_seconds, 0.0)
+        return self.idle_seconds > self.timeout + (GRACE_SECONDS if loader_workers() else 0)
 
     def vote(self, alarm: Tensor | None = None) -> int:
-        """Is the run to stop? A collective, and the sign of progress. `alarm` is ignored."""
+        """Is the run to stop? A collective, and the sign of progress. `alarm` is ignored.
+
+        Once a failure is known, no more votes are held: so a rank that has raised can join the others at any of them.
+        """
         self.idle_seconds = 0.0
-        refusals.over.set()
+        if self.failure:
+            return self.stop
+        reasons, failures = self.scope.reasons, self.scope.failures
         number, requests = max_over_ranks(self.received, len(reasons) + len(failures))
         if requests:
             self.reason = next(filter(None, from_every_rank(reasons[:1])), [""])[0]

@@ -1,6 +1,7 @@
 """Loader workers: starting them, waiting for them, and leaving none behind."""
 
 import faulthandler
+import math
 import os
 import signal
 import threading
@@ -137,12 +138,19 @@ class Feed:
         close_loaders([self.loader])
 
 
-def where_it_is_read(title: str, workers: int, fn: Callable[[], Any]) -> Any:
-    """Calls `fn` in a worker of its own, if there are any: what this process opened, later workers would share."""
+def where_it_is_read(title: str, workers: int, fn: Callable[[], Any], seconds: float = math.inf) -> Any:
+    """Calls `fn` in a worker of its own, if there are any: what this process opened, later workers would share.
+
+    None if the worker takes more than `seconds`.
+    """
     if not workers:
         return fn()
     with closing(Feed(title, lambda: [[fn()]])) as feed:
-        return next(filter(None, feed))[0]
+        deadline = time.monotonic() + seconds
+        while time.monotonic() < deadline:
+            for result in next(feed) or []:
+                return result
+    return None
 
 
 def loader_workers(loaders: list[Any] | None = None) -> list[Any]:

@@ -1,4 +1,4 @@
-"""Looks over main()'s variables before the first step, for what an edit has left unsaved, untrained or unshared."""
+"""Looks over main()'s variables before the first step, for what an edit has left unsaved or unscaled."""
 
 from collections import deque
 from collections.abc import Callable
@@ -16,20 +16,15 @@ from plumbing.step.optimizers import parameters_of, schedulers_of
 NOT_STATE = ("train_set", "val_set", "info", "log", "owed_record", "state", "net", "ddp")
 
 
-def check_setup(variables: Record) -> None:
-    """A variable that a fork has renamed is passed over, with the checks that need it."""
-    if "checkpointer" not in variables:
-        return
-    state = variables["checkpointer"].state.parts
+def check_state(variables: Record, state: Record) -> Callable[[], None]:
+    """Returns a second check, for the first save. A variable that a fork has renamed is passed over."""
     for name, thing in with_members(variables).items():
         if is_left_out(thing, state) and name.split("[")[0] not in NOT_STATE:
             also = ", and the loop's own schedule overrides it" if isinstance(thing, LRScheduler) else ""
             warn(f"`{name}` is in no checkpoint, so a resume resets it{also}; name it where `state` is made")
-    variables["checkpointer"].before_first_save = watch_for_changes(variables, state)
-    if {"model", "optimizers", "parameters", "scaler"} <= variables.keys():
-        check_optimizers(variables["model"], variables["optimizers"], variables["parameters"])
-        if variables["scaler"].is_enabled():
-            check_unscaling(state, variables["model"], variables["optimizers"])
+    if {"model", "optimizers", "scaler"} <= variables.keys() and variables["scaler"].is_enabled():
+        check_unscaling(state, variables["model"], variables["optimizers"])
+    return watch_for_changes(variables, state)
 
 
 def watch_for_changes(variables: Record, state: Record) -> Callable[[], None]:
@@ -78,23 +73,6 @@ def is_left_out(thing: Any, state: Record) -> bool:
         saved = {id(p) for part in state.values() if isinstance(part, nn.Module) for p in part.parameters()}
         return any(p.requires_grad and id(p) not in saved for p in thing.parameters())
     return True
-
-
-def check_optimizers(model: nn.Module, optimizers: Record, optimized: list[nn.Parameter]) -> None:
-    held = set(map(id, optimized))
-    idle = [name for name, p in model.named_parameters() if p.requires_grad and id(p) not in held]
-    if idle:
-        warn(
-            f"{len(idle)} trainable parameters, such as {idle[0]}, are in no optimizer and will not change; "
-            "give them to one, or freeze them with requires_grad_(False)"
-        )
-    own = set(map(id, model.parameters()))
-    for name, optimizer in optimizers.items():
-        if any(p.requires_grad and id(p) not in own for p in parameters_of(optimizer)):
-            warn(
-                f"{name} holds parameters that are not the model's, whose gradients are not reset, divided or "
-                "averaged over the ranks; make them part of the model"
-            )
 
 
 def check_unscaling(state: Record, model: nn.Module, optimizers: Record) -> None:

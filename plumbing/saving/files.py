@@ -1,18 +1,19 @@
-"""Checkpoints as files: finding them, telling whole from damaged, and choosing the one to start from."""
+"""Checkpoints as files: finding, writing and pruning them, and telling whole from damaged."""
 
 import errno
 import io
 import os
 import zipfile
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from log_relay.files import atomic_write
 from log_utils import Record
 from plumbing.job.console import briefly, fail, say
-from plumbing.job.ranks import RANK, from_rank_zero
 
 FORMAT = 1
 READERS = min(8, os.cpu_count() or 1)  # threads that verify a file
@@ -75,7 +76,8 @@ def is_whole(path: Path) -> bool:
     """A file that cannot be read may yet be whole, so that ends the job rather than setting it back."""
     try:
         verify(path)
-        version = read_checkpoint(path)["format"]
+        content = read_checkpoint(path)
+        version = 0 if "script" in content else content["format"]  # train_minimal.py's have no format
     except Exception as error:
         for cause in (error, error.__context__):  # zipfile hides an OSError behind its own
             if isinstance(cause, OSError) and cause.errno not in (None, errno.EINVAL, errno.ENOENT):
@@ -87,52 +89,10 @@ def is_whole(path: Path) -> bool:
     return True
 
 
-def expand(text: str, flag: str) -> Path:
-    try:
-        path = Path(text).expanduser()
-        path.exists()
-    except RuntimeError:
-        fail(f"{flag} {text} starts with the home of an unknown user; write the whole path")
-    except OSError as error:
-        fail(f"{flag} cannot be {text[:200]!r} ({error.strerror}); choose another path")
-    return path
-
-
-def read_other_file(path: Path) -> Record | None:
-    """The weights in a file that is a plain state dict. None for a checkpoint of ours."""
-    expected = "--init-from takes a run's folder, a checkpoint, or a file from torch.save(model.state_dict(), path)"
-    try:
-        content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
-    except Exception as error:
-        fail(f"{path} is damaged, or is more than tensors and plain values ({type(error).__name__}); {expected}")
-    if isinstance(content, dict) and "format" in content and "ema" in content:
-        return None
-    if not isinstance(content, dict) or not any(isinstance(value, torch.Tensor) for value in content.values()):
-        fail(f"{path} holds no state dict at its top level; {expected}")
-    return content
-
-
-def load_starting_point(out_dir: Path, launch: Any) -> Record:
-    """The run's newest whole checkpoint, else the weights and model settings of --init-from, else nothing."""
-    resuming = from_rank_zero(lambda: bool(list_checkpoints(out_dir)))
-    if not (resuming or launch.init_from):
-        return fail("--eval-only needs a checkpoint; give --out-dir or --init-from a run") if launch.eval_only else {}
-    source = out_dir if resuming else expand(launch.init_from, "--init-from")
-    weights = read_other_file(source) if source.is_file() else None
-    if weights:
-        say(f"starting from the state dict {source}, with the model's settings from the flags")
-        return {"model": weights, "ema": weights, "config": {"model": {}, "data": {}}}
-
-    paths = [source] if source.is_file() else list_checkpoints(source).values()
-    path = from_rank_zero(lambda: next(filter(is_whole, paths), None))
-    if not path:
-        fail(f"found no checkpoint that loads in {source}; restore one, or name another folder")
-    expected = from_rank_zero(lambda: checksums(path))
-    if not zipfile.is_zipfile(path) or checksums(path) != expected:
-        fail(f"rank {RANK} does not see the same checkpoint {path} as rank 0; share the folder, or copy the file")
-    say(f"{'resuming' if resuming else 'starting'} from {path}")
-    saved = read_checkpoint(path) | {"path": path}
-    if resuming:
-        return saved
-    settings = dict.fromkeys(["model", "data"], saved["config"]["model"])  # a field that both have follows the model
-    return {"model": saved["ema"], "ema": saved["ema"], "config": settings, "path": path}
+def write_file(path: Path, content: Record, last_check: Callable[[], None] = lambda: None) -> None:
+    """Whole and loadable, or not at all."""
+    with atomic_write(path) as file:
+        torch.save(content, file)
+        file.flush()
+        check_loadable(file.name)
+        last_check()

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from log_utils import Record
 from plumbing.job.console import fail, say, warn
-from plumbing.job.nested import checksum, is_finite, is_float, map_leaves, move, tensors_in
+from plumbing.job.nested import checksum, is_finite, is_float, map_leaves, move, on_host, tensors_in
 from plumbing.job.ranks import RANK, WORLD_SIZE, from_every_rank
 from plumbing.saving.files import check_savable
 from plumbing.step.optimizers import (
@@ -17,13 +17,14 @@ from plumbing.step.optimizers import (
     replay,
     schedulers_of,
     settings_of,
+    undo_casts,
     with_changes,
     with_settings,
 )
 from plumbing.step.weights import RUNNING_STATISTICS, buffer_places, fit_buffers, is_average
 
 RESERVED = {"format", "step", "record", "score", "config", "info", "examples", "kept", "settled", "ranks", "path"}
-LOOPS_OWN = ("batches", "bad_steps", "scaler")  # alike on all ranks, and right as they are built if a file lacks them
+LOOPS_OWN = ("batches", "gradients", "bad_steps", "scaler")  # right as they are built, if a file lacks them
 
 
 class Values(SimpleNamespace):
@@ -45,10 +46,6 @@ def is_weights(part: Any) -> bool:
 
 def non_finite_names(weights: Record) -> set[str]:
     return {name for name, value in weights.items() if is_float(value) and not is_finite(value)}
-
-
-def on_host(value: Any, clone: bool = False) -> Any:
-    return map_leaves(lambda leaf: leaf.to("cpu", copy=clone) if isinstance(leaf, Tensor) else leaf, value)
 
 
 def differing(things: Record) -> list[str]:
@@ -84,10 +81,11 @@ class State:
                 if key not in self.free_buffers or part[key].isnan().any():
                     fail(f"{key} is not finite at step {step}, which was not saved; resume with a lower --lr")
 
-    def signature(self) -> int:
-        """Changes with all but the weights and the optimizers' tensors."""
+    def signature(self, with_weights: bool = False) -> int:
+        """Changes with all but the optimizers' tensors."""
         groups = [settings_of(self.parts[name]) for name in self.built_with]
-        return checksum([groups, [self.parts[name].state_dict() for name in self.small]])
+        weights = [part.state_dict() for part in self.parts.values() if with_weights and is_weights(part)]
+        return checksum([groups, weights, [self.parts[name].state_dict() for name in self.small]])
 
     def gather(self) -> Record:
         """Every part's state dict, whole on rank 0. Under "ranks" is what the other ranks have differently."""
@@ -116,7 +114,7 @@ class State:
         for name in differing(parameters):
             warn(
                 f"the ranks' copies of {name} have drifted apart, and only rank 0's is saved. Change parameters alike "
-                "on all ranks, and leave requires_grad as DDP found it: docs/recipes.md shows how to unfreeze."
+                "on all ranks, and not from what one rank's micro-batches hold."
             )
 
     def from_other_ranks(self, name: str, mine: Any) -> list[Any]:
@@ -164,11 +162,20 @@ class State:
             built = self.built_with[self.name_of(part.optimizer)]
             replay(part, [group["lr"] for group in built], saved.get(name, {}).get("last_epoch", saved["step"]))
         elif has_content or name in saved.get("ranks", {}):
-            self.load_part(name, self.own_share(name, saved), same_model)
+            content = self.own_share(name, saved)
+            self.load_part(name, content, same_model)
+            if name in self.built_with and "state" in content and self.has_saved_types(saved):
+                undo_casts(part, content)
         elif is_average(part) and self.name_of(part.model) in saved:
             part.load_state_dict(saved[self.name_of(part.model)])
         elif name not in saved and name not in LOOPS_OWN and "step" in saved:
             say(f"the checkpoint has no {name}, so that starts afresh")
+
+    def has_saved_types(self, saved: Record) -> bool:
+        """Where the weights are now built in another type, the optimizer's state must follow them."""
+        modules = {name: part for name, part in self.parts.items() if isinstance(part, nn.Module) and name in saved}
+        pairs = [(p, saved[name].get(key, p)) for name, part in modules.items() for key, p in part.named_parameters()]
+        return all(now.dtype == then.dtype for now, then in pairs)
 
     def load_part(self, name: str, content: Any, same_model: bool) -> None:
         """Leaves no tensor in the mapped file, which will be pruned."""

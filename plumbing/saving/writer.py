@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from plumbing.job.nested import is_dense, map_leaves, memory_of
+from plumbing.job.nested import can_pin_for, is_dense, map_leaves, memory_of
 from plumbing.job.processes import DISK_ERRORS, explain
+from plumbing.job.scope import Scope
 from plumbing.job.watchdog import stop_with_error
 
 
@@ -29,7 +30,7 @@ class HostCopy:
             tensor = self.tensors.pop()
             spare.setdefault((tensor.shape, tensor.dtype), []).append(tensor)
         copies: dict[Any, Tensor] = {}
-        gpus = set()
+        devices = set()
 
         def take_leaf(leaf: Any) -> Any:
             if not isinstance(leaf, Tensor):
@@ -39,18 +40,18 @@ class HostCopy:
             if memory_of(leaf) not in copies:  # tied tensors stay one
                 fitting = spare.get((leaf.shape, leaf.dtype))
                 self.tensors.append(fitting.pop() if fitting else make_room(leaf))
-                copies[memory_of(leaf)] = self.tensors[-1].copy_(leaf, non_blocking=leaf.is_cuda)
-                gpus.update([leaf.device] if leaf.is_cuda else [])
+                copies[memory_of(leaf)] = self.tensors[-1].copy_(leaf, non_blocking=can_pin_for(leaf.device))
+                devices.add(leaf.device)
             return copies[memory_of(leaf)]
 
         result = map_leaves(take_leaf, state)
-        for gpu in gpus:
-            torch.cuda.synchronize(gpu)
+        for device in filter(can_pin_for, devices):
+            torch.accelerator.synchronize(device)
         return result
 
 
 def make_room(tensor: Tensor) -> Tensor:
-    if tensor.is_cuda:
+    if can_pin_for(tensor.device):
         with suppress(RuntimeError):  # the host may refuse to pin so much
             return torch.empty_like(tensor, device="cpu", pin_memory=True)
     return torch.empty_like(tensor, device="cpu")
@@ -61,9 +62,7 @@ class Writer:
 
     def __init__(self, in_background: bool) -> None:
         self.in_background = in_background
-        self.thread = concurrent.futures.ThreadPoolExecutor(
-            1, "writer"
-        )  # Python's exit waits for it, after a crash too
+        self.thread = Scope.current.enter_context(concurrent.futures.ThreadPoolExecutor(1, "writer"))
         self.last: list[concurrent.futures.Future[None]] = []
         self.has_failed = self.may_pass = False
 

@@ -9,8 +9,7 @@ from torch import Tensor
 
 from log_utils import Record, Statistic
 from plumbing.job.console import fail, say
-
-passed_over: set[str] = set()  # for good, or logits would be logged whenever a micro-batch has one example
+from plumbing.job.scope import Scope
 
 
 def read_output(output: Any, default_weight: int) -> tuple[Tensor, Any, Record]:
@@ -20,6 +19,8 @@ def read_output(output: Any, default_weight: int) -> tuple[Tensor, Any, Record]:
     loss = output["loss"]
     if loss.numel() != 1:
         fail(f'the model\'s "loss" has the shape {tuple(loss.shape)}, but must be one number; return loss.mean()')
+    scope = Scope.current
+    scope.lacks_weight = "weight" not in output
     weight = output.get("weight", default_weight)
     if not is_one_number(weight):
         fail('the model\'s "weight" must be one number, the count of things that "loss" is the mean of')
@@ -28,7 +29,7 @@ def read_output(output: Any, default_weight: int) -> tuple[Tensor, Any, Record]:
     elif not isinstance(weight, int):
         weight = np.asarray(weight).item()
 
-    entries = {name: value for name, value in output.items() if name != "weight" and name not in passed_over}
+    entries = {name: value for name, value in output.items() if name != "weight" and name not in scope.unlogged_outputs}
     loggable = {name: as_scalar(value) for name, value in entries.items() if is_loggable(value)}
     if len(loggable) < len(entries):
         pass_over({name: value for name, value in entries.items() if name not in loggable})
@@ -51,12 +52,11 @@ def as_scalar(value: Any) -> Any:
     return value.reshape(()) if getattr(value, "ndim", 0) else value
 
 
-named: set[str] = set()
-
-
 def pass_over(entries: Record) -> None:
-    passed_over.update(name for name, value in entries.items() if value is not None)  # None may be a number next time
-    new = [name for name in entries if name not in named]
-    named.update(new)
+    """For good, or logits would be logged whenever a micro-batch has one example. None may be a number next time."""
+    scope = Scope.current
+    scope.unlogged_outputs.update(name for name, value in entries.items() if value is not None)
+    new = [name for name in entries if name not in scope.said]
+    scope.said.update(new)
     if new:
         say(f"not logged, as they are neither one number nor a statistic: the model's {', '.join(map(str, new))}")

@@ -1,7 +1,7 @@
-"""A model's tensors: which ones an EMA averages, how others are swapped in, and how a pass is undone."""
+"""A model's tensors: which ones an EMA averages, and how others are swapped in for a look."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from log_utils import Record
-from plumbing.job.nested import is_finite, is_float, memory_of
+from plumbing.job.console import fail, warn
+from plumbing.job.nested import checksum, fingerprint, is_dense, is_finite, is_float, local, memory_of
 from plumbing.job.ranks import WORLD_SIZE, from_rank_zero
 from plumbing.job.seeds import keeping_generators
 
@@ -29,7 +30,7 @@ class WeightsToAverage(Mapping[str, Tensor]):
     Tied ones come once. No other buffer can be averaged: it may be a unit vector, a mask, a counter or a queue.
     """
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, once_trained: Collection[str] = ()) -> None:
         statistics = {}
         for _, module, name in buffer_places(model):
             if name in RUNNING_STATISTICS and hasattr(module, "track_running_stats"):
@@ -39,7 +40,7 @@ class WeightsToAverage(Mapping[str, Tensor]):
         for name, value in model.state_dict(keep_vars=True).items():
             if not is_float(value) or memory_of(value) in seen:
                 continue
-            is_trained = isinstance(value, nn.Parameter) and value.requires_grad
+            is_trained = isinstance(value, nn.Parameter) and (value.requires_grad or name in once_trained)
             if (is_trained or id(value) in statistics) and is_finite(value):  # -inf and -inf would average to NaN
                 self.sources[name] = value if is_trained else statistics[id(value)]
                 seen.add(memory_of(value))
@@ -54,6 +55,51 @@ class WeightsToAverage(Mapping[str, Tensor]):
 
     def __len__(self) -> int:
         return len(self.sources)
+
+
+class Averages:
+    """The base of an EMA: float32 copies of the weights to average, and a state dict that loads into the model."""
+
+    def __init__(self, model: nn.Module, enabled: bool = True) -> None:
+        self.model = model
+        self.enabled = enabled
+        self.live: Mapping[str, Tensor] = {}
+        self.averages: dict[str, Tensor] = {}
+        self.take_in()
+
+    def take_in(self, once_trained: Collection[str] = ()) -> None:
+        """Starts to average the weights that have been unfrozen."""
+        known = self.averages
+        self.live = WeightsToAverage(self.model, {*known, *once_trained}) if self.enabled else {}
+        self.averages = {name: known[name] if name in known else self.live[name].detach().clone() for name in self.live}
+
+    def pairs(self) -> tuple[list[Tensor], list[Tensor]]:
+        """The averages, and the model's weights in the same order."""
+        return list(map(local, self.averages.values())), [local(self.live[name]) for name in self.averages]
+
+    def state_dict(self) -> Record:
+        return with_averages(self.model, self.averages)
+
+    def load_state_dict(self, weights: Record) -> None:
+        """After the model's. A frozen weight whose average differs from it has been trained."""
+        others = {name: p for name, p in self.model.named_parameters() if name not in self.averages and is_dense(p)}
+        if self.enabled:
+            self.take_in([name for name, p in others.items() if name in weights and not is_copy(weights[name], p)])
+        for name, average in self.averages.items():
+            average.copy_(weights[name])
+
+
+def is_copy(saved: Tensor, weight: Tensor) -> bool:
+    return saved.dtype == weight.dtype and torch.equal(saved.to(weight.device), weight)
+
+
+def check_digests(weights: Record, digests: dict[str, int], path: Any) -> None:
+    for name, digest in digests.items():
+        if name not in weights or fingerprint(weights[name]) != digest:
+            fail(
+                f"{path} was saved without the frozen {name}, which build_model and --init-from now give otherwise; "
+                "bring back the code, --seed and files that its run began with"
+            )
 
 
 def with_averages(model: nn.Module, averages: Record) -> Record:
@@ -101,34 +147,55 @@ def can_be_written(tensor: Tensor) -> bool:
 
 
 @contextmanager
-def undoing(model: nn.Module) -> Iterator[None]:
-    """Whatever happens inside, the model's state and modes and the random generators are as before it."""
+def in_eval_mode(model: nn.Module) -> Iterator[None]:
+    """Afterwards each module has the mode that it had."""
     modes = [(module, module.training) for module in model.modules()]
-    before = copy.deepcopy(model.state_dict())
+    try:
+        model.eval()
+        yield
+    finally:
+        model.train(modes[0][1])  # an override may change the weights, as LoRA's merging does
+        for module, training in modes:
+            module.training = training
+
+
+@contextmanager
+def evaluating(model: nn.Module, weights: Record) -> Iterator[None]:
+    """Inside, the model is in eval mode with `weights`. Then it and the generators are as before. A collective."""
+    weights = copy.copy(weights)
+    names = [key for key, _, _ in buffer_places(model) if key in weights]
+    if WORLD_SIZE > 1:  # each rank has its own batch statistics, and rank 0's are the ones that a checkpoint holds
+        weights.update(from_rank_zero(lambda: {name: weights[name].cpu() for name in names}))
+    with keeping_state(model, swapped=weights):
+        fit_buffers(model, weights)
+        model.load_state_dict(weights)
+        with in_eval_mode(model):
+            yield
+
+
+@contextmanager
+def keeping_state(model: nn.Module, swapped: Record) -> Iterator[None]:
+    """Copies the buffers, and only those parameters that are swapped or known to change. The rest it watches."""
+    restless = [m for m in model.modules() if type(m).train is not nn.Module.train or getattr(m, "max_norm", None)]
+    changing = {id(parameter) for module in restless for parameter in module.parameters(recurse=False)}
+    before = model.state_dict()
+    watched = {}
+    copies: dict[Any, Any] = {}  # so that tied weights are copied once
+    for name, value in model.state_dict(keep_vars=True).items():
+        stays = isinstance(value, nn.Parameter) and name in swapped and memory_of(swapped[name]) == memory_of(value)
+        if stays and id(value) not in changing:
+            watched[name] = checksum(value)
+        else:
+            before[name] = copy.deepcopy(before[name], copies)
     buffers = Buffers(model)
     try:
         with keeping_generators():
             yield
     finally:
-        model.train()  # first, since a change of mode may change the weights, as LoRA's merging does
-        for module, training in modes:
-            module.training = training
         buffers.put_back(unsaved_too=False)
         model.load_state_dict(before)
-
-
-@contextmanager
-def evaluating(model: nn.Module, weights: Record) -> Iterator[None]:
-    """Inside, the model is in eval mode with `weights`. A collective."""
-    weights = copy.copy(weights)
-    if WORLD_SIZE > 1:  # each rank has its own batch statistics, and rank 0's are the ones that a checkpoint holds
-        names = [key for key, _, _ in buffer_places(model) if key in weights]
-        weights.update(from_rank_zero(lambda: {name: weights[name].cpu() for name in names}))
-    with undoing(model):
-        fit_buffers(model, weights)
-        model.load_state_dict(weights)
-        model.eval()
-        yield
+    for name in [name for name in watched if checksum(before[name]) != watched[name]][:1]:
+        warn(f"validating or sampling has changed {name}; change it only if self.training, or make it a buffer")
 
 
 def is_average(part: Any) -> bool:
