@@ -150,6 +150,18 @@ def test_follow_waits_and_keeps_up_through_half_lines_and_rollbacks(fork, got):
     assert got("loss") == [1, 2, 3, 9, 9, 9, 8] and got("config")[-1] == {"lr": 2}
 
 
+def test_an_open_tracker_is_opened_again_with_a_new_config(fork, got):
+    append_records(fork.run_dir, [1])
+    relay = fork.relay("mine:outcome", "--follow")
+    relay.wait_until(got)
+    (fork.folder / "next.json").write_text('{"lr": 2}')
+    (fork.folder / "next.json").rename(fork.run_dir / "config.json")
+    relay.wait_until(lambda: "closing" in relay.output)
+    append_records(fork.run_dir, [2])
+    relay.wait_until(lambda: 2 in got())
+    assert got("config") == [{}, {"lr": 2}]
+
+
 def test_damaged_lines_and_stray_samples_are_skipped(fork, got):
     append_records(fork.run_dir, [1], sample="a.txt")
     (fork.run_dir / "a.txt").touch()
@@ -321,7 +333,14 @@ for size in (2000, 10**6):  # one fails on closing, and one in the body
 
 @pytest.mark.parametrize(
     ("ending", "exit_code"),
-    [("", 0), ("job.exit_code = 143", 143), ("1 / 0", 1), ("sys.exit(3)", 3), ("raise KeyboardInterrupt", 130)],
+    [
+        ("", 0),
+        ("job.exit_code = 143", 143),
+        ("1 / 0", 1),
+        ("sys.exit(3)", 3),
+        ("sys.exit('why')", 1),
+        ("raise KeyboardInterrupt", 130),
+    ],
 )
 def test_a_tracker_learns_once_how_the_job_ended(fork, got, ending, exit_code):
     job = start_job(fork, "mine:outcome", f"log(1); {ending}")
