@@ -54,6 +54,7 @@ class Run(Start):
         self.job = Job()
         self.first_step = 0
         self.has_work = True
+        self.has_finished = False
         self.is_evaluating = False
         self.between: BetweenSteps | None = None  # while the loop runs
 
@@ -145,6 +146,8 @@ class Run(Start):
         results["perf/eval_seconds"] = time.perf_counter() - began
         if self.watchdog.must_hurry():
             results.clear()
+        if self.has_finished:  # it is a test after the loop
+            self.job.exit_code = self.watchdog.finish() if results else self.finish(self.step)
 
     def write_sample(self, step: int, save_sample: Callable[[Path], Any], until_signal: bool = True) -> Record:
         """Calls `save_sample` with a path that lacks a suffix, and returns the record's entry for the file."""
@@ -194,6 +197,7 @@ class Run(Start):
             for failure in dict.fromkeys([watchdog.failure, *self.scope.failures]):
                 with suppress(OSError):
                     print(f"error: {failure}", file=sys.stderr, flush=True)
+        self.has_finished = True
         self.job.exit_code = watchdog.finish()
         return self.job.exit_code
 
