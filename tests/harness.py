@@ -171,6 +171,10 @@ class Fork:
         assert text.count(old) == 1
         (self.folder / name).write_text(text.replace(old, new))
 
+    def append(self, name, source):
+        with (self.folder / name).open("a") as file:
+            file.write(f"\n{source}\n")
+
     def apply(self, diff):
         """Edits train.py by a diff of the docs, whose hunks lie between lines of @@."""
         for hunk in diff.split("@@\n"):
@@ -253,7 +257,8 @@ def snippets(page, language):
 def recipes(page=ROOT / "docs/recipes.md"):
     """The diff under each heading of the page."""
     sections = page.read_text().split("\n## ")[1:]
-    return {text.split("\n")[0]: re.search(r"```diff\n(.*?)```", text, re.DOTALL)[1] for text in sections}
+    diffs = {text.split("\n")[0]: re.search(r"```diff\n(.*?)```", text, re.DOTALL) for text in sections}
+    return {title: diff[1] for title, diff in diffs.items() if diff}
 
 
 def copy_run(source, fork, up_to=30):

@@ -25,7 +25,7 @@ def edit(zoo, name):
         zoo.edit("train.py", "build_optimizer(model, ", "build_optimizer(model.backbone, ")
         zoo.edit("train.py", old, old[:-1] + ', "head": torch.optim.SGD(model.head.parameters(), 0.02)}')
     elif name == "skip":
-        zoo.edit("train.py", "if bad_steps.allows(", "if step % 3 and bad_steps.allows(")
+        zoo.edit("train.py", "if gradients.allow_update(", "if step % 3 and gradients.allow_update(")
     elif name != "noise":
         zoo.apply(RECIPES[{"penalty": "A penalty", "scheduler": "A torch scheduler"}[name]])
 
@@ -89,7 +89,7 @@ def test_a_scheduler_resumes_exactly_and_follows_a_changed_flag(zoo):
 def test_two_optimizers_survive_an_fp16_overflow_in_one(zoo):
     edit(zoo, "second")
     hook = "model.head.bias.register_hook(lambda grad: grad * (math.nan if step == 3 else 1))\n        "
-    zoo.edit("train.py", "meter = Meter(", hook + "meter = Meter(")
+    zoo.edit("train.py", "log_fn = ", hook + "log_fn = ")
     zoo.train("--amp fp16 --max-grad-norm 1 --save-every 1")
     assert zoo.records()[2]["skipped_steps"] == 1
     torch.testing.assert_close(zoo.checkpoint(2)["model"], zoo.checkpoint(3)["model"], rtol=0, atol=0)
@@ -104,8 +104,8 @@ def test_what_an_edit_leaves_out_is_named(zoo):
     history = []
     optimizer.param_groups[0]["params"][-1] = nn.Parameter(torch.ones(()))
     ema = EMA("""
-    zoo.edit("train.py", "\n    ema = EMA(", extras)
-    zoo.edit("train.py", "step += 1\n", "step += 1; teacher.bias.data += 1; history.append(step)\n")
+    zoo.edit("train.py", "\n        ema = EMA(", extras.replace("\n", "\n    "))
+    zoo.edit("train.py", "    lr = ", "    teacher.bias.data += 1; history.append(step); lr = ")
     warnings = [line for line in zoo.train("--steps 1").splitlines() if line.startswith("warning:")]
     expected = ["`probe` is in no checkpoint", "`scheduler` is in no checkpoint", "head.bias", "not the model's"]
     expected += ["`teacher` has changed", "`history` has changed"]
@@ -113,21 +113,20 @@ def test_what_an_edit_leaves_out_is_named(zoo):
 
 
 @pytest.mark.slow
-def test_a_parameter_unfrozen_behind_ddps_back_is_noticed(zoo):
-    zoo.edit("train.py", "    net: Any =", "    model.backbone.requires_grad_(False)\n    net: Any =")
-    zoo.edit("train.py", "step += 1\n", "step += 1\n            model.requires_grad_(True)\n")
+def test_replicas_that_drift_apart_are_noticed(zoo):
+    zoo.edit("train.py", "    lr = ", "    model.head.bias.data += run.rank; lr = ")
     assert "warning: the ranks' copies of model have drifted apart" in zoo.train("", 2)
 
 
 @pytest.mark.slow
 def test_a_draw_a_second_batch_and_a_ranks_own_buffer_resume_exactly(zoo):
-    zoo.edit("train.py", "**optimizers,\n", '**optimizers, "norm": nn.BatchNorm1d(4, affine=False).to(device),\n')
+    zoo.edit("train.py", "**optimizers,", '**optimizers, "norm": nn.BatchNorm1d(4, affine=False).to(run.device),')
     edits = """            log["draw"] = torch.rand(())
             for micro in batches.next_step():
                 state["norm"](micro.batch["x"])
             log["mean"] = state["norm"].running_mean.sum()
 """
-    zoo.edit("train.py", "            model.zero_grad()\n", f"{edits}            model.zero_grad()\n")
+    zoo.edit("train.py", "            lr = ", f"{edits}            lr = ")
     assert "warning" not in zoo.train("", 2)
     assert zoo.records()[-1]["epoch"] == 16 and len({record["draw"] for record in zoo.records()}) == 8
     whole = zoo.go_back_to(2)
