@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 import numpy as np
-import torch
+import torch.distributed.nn  # imported later, it would keep the process group alive, and at times abort the exit
 from torch import Tensor, distributed, nn
 from tqdm import tqdm
 
@@ -138,7 +138,7 @@ def main(argv: list[str] | None = None) -> None:
     cfg.device = cfg.device.replace("auto", "cuda" if torch.cuda.is_available() else "cpu")
     if cfg.device != "cpu":
         torch.accelerator.set_device_index(int(os.environ.get("LOCAL_RANK", 0)))
-    if WORLD_SIZE > 1:
+    if WORLD_SIZE > 1 and not distributed.is_initialized():
         distributed.init_process_group(distributed.get_default_backend_for_device(cfg.device))
 
     seed_all(cfg, -2)
@@ -232,9 +232,9 @@ def main(argv: list[str] | None = None) -> None:
             facts = header | {"step": step, "log_bytes": os.path.getsize(f"{cfg.out_dir}/metrics.jsonl")}
             torch.save(facts | {name: part.state_dict() for name, part in state.items()}, f"{cfg.out_dir}/partial")
             os.renames(f"{cfg.out_dir}/partial", f"{cfg.out_dir}/checkpoints/step_{step:08d}.pt")
-    if WORLD_SIZE > 1:
-        distributed.destroy_process_group()
 
 
 if __name__ == "__main__":
     main()
+    if WORLD_SIZE > 1:
+        distributed.destroy_process_group()  # once DDP is gone, which could hang if it were the group's last holder

@@ -16,6 +16,18 @@ FIELDS = """flaw: str = ""
     width: int = 99
     limits: tuple[float, float] | None = None
     note: str | None = None"""
+DIES_IN_A_SAVE = """LONGEST = 6
+whole_save = torch.save
+
+
+def save(content, path):
+    whole_save(content, path)
+    if content["step"] == 10 and "TRACE" not in os.environ:
+        os.truncate(path, 100)
+        os._exit(1)
+
+
+torch.save = save"""
 ODD_MODEL = """
 
 def build_model(config, info):
@@ -93,7 +105,8 @@ def test_a_resume_gives_the_unbroken_run(minimal, flags, before, after, toleranc
 
 
 def test_a_kill_in_a_save_spoils_nothing_and_each_epoch_has_each_example_once(minimal):
-    minimal.train("--steps 10 --batch-size 25", code=None, FAULT="kill_in_save:10:0")
+    minimal.edit("data.py", "LONGEST = 6", DIES_IN_A_SAVE)
+    minimal.train("--steps 10 --batch-size 25", code=None)
     assert minimal.saved_steps() == [5]
     minimal.train("--steps 10 --batch-size 25", TRACE="trace")
     assert [record["step"] for record in minimal.records()] == [2, 4, 5, 6, 8, 10]
