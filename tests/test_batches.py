@@ -10,8 +10,8 @@ import torch
 
 from by_hand import loss_of, model_with, zoo_data
 from harness import pid_in, read_lines, wait_until_gone
-from plumbing import own_generators
-from plumbing.data.indexed import fetch
+from plumbing.data import probe
+from plumbing.data.indexed import IndexedTraining, fetch
 from plumbing.data.order import examples_at
 from plumbing.data.sources import Loading
 from plumbing.job.nested import move
@@ -28,16 +28,19 @@ def test_another_batch_size_goes_on_from_the_same_example(zoo):
 @pytest.mark.parametrize("generator", ["numpy", "python", "unseeded", "global", ""])
 def test_a_generator_of_the_datasets_own_is_noticed_and_left_as_it_was(monkeypatch, generator, workers):
     warnings = []
-    monkeypatch.setattr(own_generators, "warn", warnings.append)
+    monkeypatch.setattr(probe, "warn", warnings.append)
     checked, untouched = (zoo_data.Points(0, 50, zoo_data.DataConfig(generator=generator)) for _ in range(2))
-    own_generators.check_own_generators(checked, Loading(0, 4, 4, torch.utils.data.default_collate, workers, False, 1))
-    assert len(warnings) == (generator not in ("global", ""))
+    loading = Loading(0, 4, 4, torch.utils.data.default_collate, workers, False, 1)
+    probe.check_examples(IndexedTraining(checked, loading))
+    assert len(warnings) == (workers and generator in ("numpy", "python", "unseeded"))  # or else it reads nothing
     if generator in ("numpy", "python"):
         assert checked.draw() == untouched.draw()
 
 
 def test_a_run_warns_of_such_a_generator_and_uses_getitems(zoo):
-    assert "warning: the same training example loads differently" in zoo.train("--generator numpy --steps 1")
+    warning = "warning: the same example of the training set loads differently"
+    assert warning in zoo.train("--generator numpy --steps 1 --workers 1")
+    assert warning in zoo.train("--generator unseeded --steps 1 --out-dir two", 2)
     assert "warning:" not in zoo.train("--fetch many --out-dir many --steps 1")  # its __getitem__ raises
 
 

@@ -75,14 +75,14 @@ def test_the_number_of_processes_does_not_matter_but_the_seed_does(unbroken):
 
 def test_each_epoch_visits_each_example_once_and_no_noise_repeats(fork):
     assert "Traceback" not in fork.train("--train-size 48 --steps 9 --workers 2", 2, TRACE="trace", ENDLESS_JOINS="")
-    passes = [line for line in read_lines(fork.folder / "trace") if line["step"] > 2]  # step 1 has the rehearsal
-    epochs = [[line["numbers"] for line in passes if (line["step"] - 1) // 2 == epoch] for epoch in (1, 2, 3)]
+    passes = read_lines(fork.folder / "trace")
+    epochs = [[line["numbers"] for line in passes if (line["step"] - 1) // 2 == epoch] for epoch in range(4)]
     for epoch in epochs:
         assert sorted(number for numbers in epoch for number in numbers) == list(range(48))
         assert sorted(map(len, epoch)) == [4, 4] + [5] * 8
-    assert len({str(sorted(epoch)) for epoch in epochs}) == 3
+    assert len({str(sorted(epoch)) for epoch in epochs}) == 4
     draws = [round(draw, 7) for line in passes for draw in line["draws"]]
-    assert len(set(draws)) == len(draws) == 7 * 5 * 6
+    assert len(set(draws)) == len(draws) == 9 * 5 * 6
 
 
 def test_the_order_is_a_fair_shuffle_at_any_size_and_step(train):

@@ -108,9 +108,9 @@ def test_the_released_main_resumes_a_released_run(fork):
 
 
 def test_a_fork_may_delete_what_it_does_not_use(zoo):
-    shutil.rmtree(zoo.folder / "plumbing/streams", ignore_errors=True)
-    for name in ("compat", "graphs", "graph_checks"):
-        (zoo.folder / f"plumbing/{name}.py").unlink(missing_ok=True)
+    for name in ("data/streams", "step/graphs", "images", "compat"):
+        shutil.rmtree(zoo.folder / "plumbing" / name, ignore_errors=True)
     lines = (zoo.folder / "train.py").read_text().splitlines(True)
-    (zoo.folder / "train.py").write_text("".join(line for line in lines if "graphed" not in line))
+    kept = [line for line in lines if "graphed" not in line and "released_names" not in line]
+    (zoo.folder / "train.py").write_text("".join(kept))
     assert "finished at step 8" in zoo.train()

@@ -68,8 +68,8 @@ def test_what_was_kept_for_good_stays_when_keep_every_changes(zoo):
 @pytest.mark.slow
 def test_state_that_an_evaluation_changes_is_in_that_steps_checkpoint(zoo):
     plateau = "torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, 'max', patience=0, threshold=10)"
-    zoo.edit("train.py", "        **optimizers,\n", f'        **optimizers,\n        "plateau": {plateau},\n')
-    zoo.edit("train.py", "        log_fn(record)\n", '            state["plateau"].step(1.0)\n        log_fn(record)\n')
+    zoo.edit("train.py", "**optimizers, ", f'**optimizers, "plateau": {plateau}, ')
+    zoo.edit("train.py", "log_fn(record)\n", '    state["plateau"].step(1.0)\n            log_fn(record)\n')
     zoo.train("--eval-every 2")
     assert [r["lr"] for r in zoo.records()][::2] == pytest.approx([0.05, 0.05, 0.005, 0.0005])
     whole = zoo.go_back_to(4)

@@ -9,7 +9,8 @@ import pytest
 import torch
 
 from harness import BASE, pid_in
-from plumbing import devices, processes
+from plumbing.job import devices, processes
+from plumbing.job.scope import Scope
 
 IN_A_TERMINAL = """
 import os, pty, sys, time
@@ -41,10 +42,10 @@ def test_nohup_goes_on(fork):
 
 @pytest.mark.slow
 def test_one_rank_alone_stops_the_run_cleanly(zoo):
-    stop = """            if RANK == 1 and step == 3:
-                __import__("plumbing.job.watchdog").watchdog.stop_run("enough")
+    stop = """            if run.rank == 1 and step == 3:
+                plumbing.stop_run("enough")
 """
-    zoo.edit("train.py", "            bar.update()\n", f"            bar.update()\n{stop}")
+    zoo.edit("train.py", "            scaler.update()\n", f"            scaler.update()\n{stop}")
     assert "the run has stopped itself (enough) at step 3" in zoo.train("--log-every 0", 2)
     assert zoo.saved_steps() == [2, 3] and zoo.records()[-1]["step"] == 3
     assert "no step was taken" in zoo.train()
@@ -63,7 +64,7 @@ def test_one_rank_alone_stops_the_run_cleanly(zoo):
 )
 def test_tasks_that_are_separate_runs_are_told_the_torchrun_line(monkeypatch, capsys, variables, warns):
     monkeypatch.setattr(os, "environ", variables)
-    processes.warn_of_separate_tasks.cache_clear()
+    monkeypatch.setattr(Scope, "current", Scope())  # which says each thing once
     processes.join_processes(torch.device("cpu"), 1)
     assert ("torchrun --nproc-per-node 4" in capsys.readouterr().out) == warns
 
