@@ -92,7 +92,10 @@ def is_whole(path: Path) -> bool:
 def write_file(path: Path, content: Record, last_check: Callable[[], None] = lambda: None) -> None:
     """Whole and loadable, or not at all."""
     with atomic_write(path) as file:
-        torch.save(content, file)
+        try:
+            torch.save(content, file)
+        except RuntimeError as error:  # torch hides a full disk behind an error of its own
+            raise (error.__context__ if isinstance(error.__context__, OSError) else error) from None
         file.flush()
         check_loadable(file.name)
         last_check()
