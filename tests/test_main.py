@@ -62,7 +62,7 @@ def test_main_can_be_called_again_on_two_processes(zoo):
 def test_the_sweep_reads_each_trial(zoo):
     output = zoo.python(snippets("recipes.md", "python")[-1])
     assert f"0.01 scores {zoo.records('runs/sweep/0.01')[-1]['val/loss']}" in output
-    assert "0.001 scores" in output and "1e+30 error: the loss or gradient is not finite" in output
+    assert "0.001 scores" in output and "10000000000.0 error: the loss or gradient is not finite" in output
 
 
 def test_a_debugger_is_no_hang(zoo):
@@ -123,7 +123,8 @@ def test_flags_come_from_a_file_as_editors_save_it(train, tmp_path, capsys):
         return read_flags({"train": train.TrainConfig}, list(words))
 
     path = tmp_path / "flags.txt"
-    text = "# it's a test\r\n\r\n--lr 1 --steps 2  # two\r\n  --out-dir 'a b/#1' --project run#2\r\n--trackers @x --compile"
+    text = "# it's a test\r\n\r\n--lr 1 --steps 2  # two\r\n  --out-dir 'a b/#1' --project run#2\r\n"
+    text += "--trackers @x --compile"
     path.write_bytes(text.encode("utf-8-sig"))
     expected = {"lr": "3", "steps": "2", "out_dir": "a b/#1", "project": "run#2", "trackers": "@x", "compile": "true"}
     assert read("--steps", "9", f"@{path}", "--lr", "3") == expected

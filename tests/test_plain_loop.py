@@ -214,7 +214,7 @@ def test_examples_that_differ_between_the_ranks_are_named_and_augmentation_is_no
 def test_a_model_that_differentiates_is_told_how_and_loses_no_step(zoo):
     with_model(
         zoo,
-        "model.head.register_forward_hook(lambda m, x, y: y + torch.autograd.grad(y.sum(), m.bias, retain_graph=True)[0])",
+        "model.head.register_forward_hook(lambda m, x, y: y + torch.autograd.grad(y.sum(), m.bias, None, True)[0])",
     )
     assert "torch.enable_grad()" in zoo.train("--save-every 0", code=1)
     assert zoo.saved_steps() == [4]

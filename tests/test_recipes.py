@@ -88,7 +88,7 @@ def clock_and_layers(zoo):
     assert (sum(counted["counts"]), counted["edges"][0]) == (32, weights.min())
 
 
-@check("A profiler trace of a few steps")
+@check("A profiler trace")
 def traces(zoo):
     for rank in (0, 1):
         events = json.loads(min(zoo.run_dir.glob(f"trace/rank{rank}*.json")).read_text())["traceEvents"]
@@ -135,7 +135,7 @@ def test_the_best_weights_predict_each_test_item_once(zoo):
     predicting = """
 import time
 save = torch.save
-torch.save = lambda *args: time.sleep(0.2) or save(*args)  # the last best.pt is still under way after the loop
+torch.save = lambda *args, **more: time.sleep(0.2) or save(*args, **more)  # so that best.pt is late
 
 def write_rows(ids, predictions):
     with open("rows.json", "w") as file:

@@ -57,15 +57,17 @@ def read_twice(reader: MicroBatchReader) -> list[list[int]] | None:
 def holds_a_generator(reader: MicroBatchReader) -> bool:
     """Within reach of the dataset, its module or the collate function. It runs none of their code."""
     module = sys.modules.get(type(reader.dataset).__module__)
-    waiting: deque[Any] = deque([reader.dataset, reader.collate, vars(module) if module else {}])
-    seen: set[int] = set()
+    waiting: deque[Any] = deque([reader.dataset, reader.collate, *(vars(module).values() if module else [])])
+    seen = {id(random.random.__self__), id(np.random.rand.__self__), id(torch.default_generator)}  # type: ignore[attr-defined]
     while waiting and len(seen) < MOST_OBJECTS:
         thing = waiting.popleft()
         kind = type(thing)  # isinstance would wake lazy proxies
+        is_namespace = issubclass(kind, (type, ModuleType)) or (kind is dict and "__spec__" in thing)
+        holds_examples = issubclass(kind, torch.Tensor) or (kind in (list, tuple, dict, set) and len(thing) >= 500)
+        if id(thing) in seen or is_namespace or holds_examples:
+            continue
         if issubclass(kind, GENERATORS):
             return True
-        holds_examples = kind in (list, tuple, dict, set) and len(thing) >= 500
-        if id(thing) not in seen and not holds_examples and not issubclass(kind, (type, ModuleType, torch.Tensor)):
-            seen.add(id(thing))
-            waiting.extend(gc.get_referents(thing))
+        seen.add(id(thing))
+        waiting.extend(gc.get_referents(thing))
     return False

@@ -48,9 +48,13 @@ def briefly(error: BaseException) -> str:
     return f"{type(error).__name__}: {text[:300]}"
 
 
+class Bar(tqdm):
+    monitor_interval = 0  # tqdm's thread for that would outlive the run
+
+
 def progress_bar(step: int, steps: int) -> tqdm:
     """It shows on rank 0, and only on a terminal."""
-    return tqdm(total=max(steps, step), initial=step, file=sys.stdout, disable=None if RANK == 0 else True)
+    return Bar(total=max(steps, step), initial=step, miniters=1, file=sys.stdout, disable=None if RANK == 0 else True)
 
 
 def format_record(record: Record) -> str:
