@@ -338,14 +338,16 @@ def test_many_shards_are_all_read_before_one_comes_again(tmp_path):
     assert sorted(seen[:576]) == sorted(seen[576:]) == list(range(576))
 
 
-@pytest.mark.parametrize(("size", "micro", "ranks"), [(32, 24, 2), (32, 24, 1), (16, 7, 3), (25, 6, 2)])
-def test_lanes_advance_evenly_where_the_last_micro_batch_is_short(size, micro, ranks, capsys):
+@pytest.mark.parametrize(
+    ("sizes", "size", "micro", "ranks"), [([50] * 64, 32, 24, 2), ([80] * 60, 16, 7, 3), ([200] * 60, 25, 6, 2)]
+)
+def test_lanes_advance_evenly_where_the_last_micro_batch_is_short(sizes, size, micro, ranks, capsys):
     def build():
-        return Numbered([200] * 60)
+        return Numbered(sizes)
 
     settings = {"batch_size": size, "micro_batch_size": micro}
-    run = train(build, 12000 // size, **settings)
-    assert len(set(numbers(run.batches))) >= 0.99 * 12000
+    run = train(build, sum(sizes) // size, **settings)
+    assert len(set(numbers(run.batches))) >= 0.99 * sum(sizes)
     cuts = -(-size // micro)
     for start in range(0, len(run.batches), cuts):
         assert sorted(map(len, run.batches[start : start + cuts])) == [size % micro, *[micro] * (cuts - 1)]

@@ -21,7 +21,7 @@ TOLERATED = 0.02  # the part of an epoch that may be left for later without a wa
 MARK_EVERY = 64  # examples between two calls of state_dict(), and so about the most that a resume reads again
 
 
-def count_lanes(shards: int, cuts: int) -> int:
+def count_lanes(shards: int, cuts: int, has_short_cut: bool = False) -> int:
     """So many that shards of one length end together. With a multiple of `cuts`, each lane stays with one rank."""
 
     def left_over(lanes: int) -> float:
@@ -29,10 +29,11 @@ def count_lanes(shards: int, cuts: int) -> int:
         longer = shards % lanes
         return longer * (1 - longer / lanes) / shards
 
+    wanted = LANES_FOR_A_CUT * cuts / (2 if has_short_cut else 1)  # turns at a short cut even out sooner among fewer
     multiples = range(cuts, min(shards, max(MOST_LANES, cuts)) + 1, cuts)
     even = [lanes for lanes in multiples if left_over(lanes) < TOLERATED]
     if even:
-        return min(even, key=lambda lanes: abs(math.log(lanes / (LANES_FOR_A_CUT * cuts))))
+        return min(even, key=lambda lanes: abs(math.log(lanes / wanted)))
     if shards <= FEW_SHARDS:  # ranks may have to share lanes, which costs only time
         return shards
     return min(multiples, key=left_over, default=max(lanes for lanes in range(1, shards + 1) if cuts % lanes == 0))

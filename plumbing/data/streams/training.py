@@ -63,7 +63,7 @@ class TrainingStream:
             fail(f"{TITLE} is empty; check its files and its filters")
         self.length = self.traits.length or None
         self.version = VERSION
-        self.lanes = count_lanes(self.shards.count, len(loading.cuts))
+        self.lanes = count_lanes(self.shards.count, len(loading.cuts), len(set(map(len, loading.cuts))) > 1)
         self.places: dict[int, Place] = {}  # after the micro-batches that were trained on
         self.has_changed = False  # since the run began; then its epochs cannot be counted
 
