@@ -6,6 +6,7 @@ import os
 import re
 import shlex
 import sys
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -53,7 +54,7 @@ class Start:
             say_other_data(plain(self.configs[2]), self.saved.get("file_data", {}))
         self.trackers = parse_trackers(cfg.trackers) if RANK == 0 and not cfg.eval_only else []
         self.amp_dtype = amp_dtype(cfg.amp, self.device)
-        self.autocast = torch.autocast(self.device.type, self.amp_dtype, enabled=self.amp_dtype is not None)
+        self.autocast: Any = torch.autocast(self.device.type, self.amp_dtype) if self.amp_dtype else nullcontext()
         scripts = [*files[0].parent.glob("*.py"), *files] if RANK == 0 else []
         self.sources = {path.name: path.read_bytes() for path in scripts if path.is_file()}  # now, before any edit
         self.header: Record = {}  # what every checkpoint says of the run, once the data is known

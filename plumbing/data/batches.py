@@ -32,7 +32,7 @@ SAMPLE_ITEMS = 8
 MOST_READ_AHEAD = 16  # micro-batches
 ENDLESS = 10**12  # batches: an edited step may take several, as for a critic
 IGNORED_LABEL = -100  # torch's and Hugging Face's
-SEARCHED_FOR_LABELS = 200  # micro-batches, at a job's start
+SEARCHED_FOR_LABELS = 50  # micro-batches at a job's start, and all of validation's
 
 
 class CutShort(Exception):
@@ -218,7 +218,8 @@ class Batches:
         seed_all(self.loading.seed, micro.number, FORWARD)
         yield micro
         self.served += 1
-        if self.served <= SEARCHED_FOR_LABELS and self.run.scope.lacks_weight and has_ignored_labels(on_host):
+        is_searched = self.served <= SEARCHED_FOR_LABELS or micro.split != "train"
+        if is_searched and self.run.scope.lacks_weight and has_ignored_labels(on_host):
             warn(
                 f'the batch has labels of {IGNORED_LABEL}, but the model returns no "weight", so its loss counts by '
                 f'examples and changes with --micro-batch-size; add "weight": (labels != {IGNORED_LABEL}).sum() to its '

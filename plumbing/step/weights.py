@@ -72,9 +72,14 @@ class Averages:
         known = self.averages
         self.live = WeightsToAverage(self.model, {*known, *once_trained}) if self.enabled else {}
         self.averages = {name: known[name] if name in known else self.live[name].detach().clone() for name in self.live}
+        weights = list(self.live.values())
+        are_lasting = all(type(weight) is nn.Parameter for weight in weights)  # no buffer, shard or float32 copy
+        self.lasting_pairs = (list(self.averages.values()), weights) if are_lasting else None
 
     def pairs(self) -> tuple[list[Tensor], list[Tensor]]:
         """The averages, and the model's weights in the same order."""
+        if self.lasting_pairs:
+            return self.lasting_pairs
         return list(map(local, self.averages.values())), [local(self.live[name]) for name in self.averages]
 
     def state_dict(self) -> Record:
