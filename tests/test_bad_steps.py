@@ -18,7 +18,6 @@ BATCHES = {step: examples_at(0, 48, 12 * (step - 1), 12) for step in range(1, 9)
 BAD = [step for step, numbers in BATCHES.items() if 5 in numbers]
 
 
-@pytest.mark.slow
 def test_a_skipped_step_changes_nothing_and_resumes_exactly(zoo):
     flags = f"{FLAGS} --kind norm --skip-bad-steps 2"
     assert "warning:" not in zoo.train(flags, 2)
@@ -40,7 +39,6 @@ def test_the_error_names_the_flag_and_the_flag_keeps_the_means_clean(zoo):
     assert record["train/loss"] == pytest.approx(loss_of(model, good).item(), abs=1e-5)
 
 
-@pytest.mark.slow
 def test_too_many_in_a_row_stop_the_run_also_across_a_resume(zoo):
     flags = "--nan 5 --skip-bad-steps 3 --amp fp16"  # every batch holds it
     for _ in range(2):

@@ -32,7 +32,7 @@ def test_a_generator_of_the_datasets_own_is_noticed_and_left_as_it_was(monkeypat
     checked, untouched = (zoo_data.Points(0, 50, zoo_data.DataConfig(generator=generator)) for _ in range(2))
     loading = Loading(0, 4, 4, torch.utils.data.default_collate, workers, False, 1)
     probe.check_examples(IndexedTraining(checked, loading))
-    assert len(warnings) == (workers and generator in ("numpy", "python", "unseeded"))  # or else it reads nothing
+    assert len(warnings) == (workers and generator in ("numpy", "python"))  # one process probes only what holds one
     if generator in ("numpy", "python"):
         assert checked.draw() == untouched.draw()
 
@@ -93,7 +93,6 @@ def test_a_stuck_worker_is_shown_and_ended_and_the_steps_are_saved(zoo, processe
     assert zoo.saved_steps() == [step] and zoo.records()[-1]["step"] == step
 
 
-@pytest.mark.slow
 def test_a_workers_error_saves_the_steps_before_it(zoo):
     output = zoo.refusal("--train-size 1000 --workers 1 --save-every 0", 2, BROKEN_AT=first_of_step(4))
     assert "OSError: planted" in output and zoo.saved_steps() == [3]

@@ -1,6 +1,7 @@
 import json
 
 import pytest
+import torch
 
 from harness import ROOT
 
@@ -10,7 +11,7 @@ from harness import ROOT
     [
         ("--batch 4", "unrecognized arguments: --batch"),
         ("--steps many", "--steps cannot be 'many'"),
-        ("--device cuda:99", "--device cpu"),
+        ("--device cuda:99", "--device cpu" if torch.cuda.is_available() else "cannot be 'cuda:99'; use auto or cpu"),
         ("--train-size 0", "the training set is empty"),
         ("--flaw no_length", "give it __len__"),
         ("--flaw info", "cannot hold pathlib"),
@@ -20,7 +21,7 @@ from harness import ROOT
         ("--out-dir model.py/run", "Not a directory"),
         (f"--out-dir {'x' * 300}", "File name too long"),
         ("--out-dir ~no_such_user/run", "unknown user"),
-        ("--init-from model.py", "torch.save(model.state_dict()"),
+        ("--init-from model.py", "or a state dict from torch.save"),
         ("--batch-size 1000000000000 --micro-batch-size 1", "use a number from 1 to 1e+08"),
         ("--batch-size 10000000 --micro-batch-size 1", "at most 1,000,000 micro-batches"),
     ],

@@ -29,8 +29,9 @@ def test_an_install_works_outside_the_checkout(fork, tmp_path, source):
         package, launcher = f"git+file://{fork.folder}", [*TORCHRUN, "--standalone"]
     run(*pip, "install", *offline, "--target", tmp_path / "site", package)
     shutil.rmtree(fork.folder)
-    shipped = {path.relative_to(ROOT) for path in ROOT.glob("plumbing/**/*.py")}
-    assert all((tmp_path / "site" / path).exists() for path in shipped)
+    sources = [*ROOT.glob("plumbing/**/*.py"), *ROOT.glob("log_relay/**/*.py")]
+    shipped = {path.relative_to(ROOT) for path in sources}
+    assert all((tmp_path / "site" / path).exists() for path in [*shipped, "train_minimal.py"])
     assert "Requires-Dist: torch" in next(tmp_path.glob("site/*.dist-info/METADATA")).read_text()
 
     env = {"PYTHONPATH": str(tmp_path / "site")}

@@ -61,7 +61,6 @@ def test_a_step_equals_full_batch_pytorch(fork, processes, flags, clip, toleranc
     assert not record.get("skipped_steps")
 
 
-@pytest.mark.slow
 def test_the_number_of_processes_does_not_matter_but_the_seed_does(unbroken):
     one = unbroken()
     for processes in (2, 3):
@@ -222,7 +221,6 @@ def test_a_step_with_no_weight_moves_nothing(fork):
     torch.testing.assert_close(fork.checkpoint(1)["model"], fork.checkpoint(2)["model"], rtol=0, atol=0)
 
 
-@pytest.mark.slow
 def test_unused_parameters_name_the_line_that_makes_them_work(fork, unbroken):
     flags = "--unused --micro-batch-size 2"
     assert "find_unused_parameters=True" in fork.refusal(flags, 2)

@@ -76,7 +76,6 @@ def test_a_collective_in_the_forward_pass_validates_each_item_once(zoo):
     assert (record["val/a/loss"], record["val/b/loss"]) == pytest.approx(expected, abs=1e-5)
 
 
-@pytest.mark.slow
 def test_a_collective_in_training_works_or_names_sizes_that_divide(zoo):
     output = zoo.refusal("--kind reduces --micro-batch-size 5", 2)
     assert "differ in number" in output and "use --micro-batch-size 3" in output

@@ -98,7 +98,6 @@ def test_the_released_main_trains_to_the_same_weights(fork, unbroken, processes)
         assert record == pytest.approx(expected, abs=1e-4)
 
 
-@pytest.mark.slow
 def test_the_released_main_resumes_a_released_run(fork):
     use_the_released_main(fork)
     shutil.copytree(TESTS / "format_1/run", fork.run_dir)

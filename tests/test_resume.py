@@ -89,7 +89,6 @@ def test_a_signal_saves_and_stops(fork, unbroken, processes, target, number):
     assert_same_state(fork.checkpoint(), unbroken().checkpoint(), 1e-5 if processes else 0)
 
 
-@pytest.mark.slow
 def test_a_signal_cuts_the_last_validation_short_and_the_rerun_does_it(fork, unbroken):
     flags = "--val-size 3000 --eval-every 0"  # 90 seconds, while it is slow
     job = fork.start(flags, 2, FAULT="slow_validation:30:1")
@@ -113,7 +112,6 @@ def test_a_signal_cuts_a_sample_short_and_wandb_gets_the_redone_record(fork, wan
         assert [row["step"] for row in rows if "val/loss" in row and "sample" in row] == [10, 20, 30]
 
 
-@pytest.mark.slow
 def test_a_second_ctrl_c_stops_at_once(fork):
     job = fork.start(FAULT="wait:7:0")
     pid = pid_in(job, fork.folder / "waiting")
@@ -122,7 +120,6 @@ def test_a_second_ctrl_c_stops_at_once(fork):
     assert fork.saved_steps() == [5]
 
 
-@pytest.mark.slow
 def test_ranks_do_not_outlive_a_killed_launcher(fork):
     job = fork.start("--steps 1000000 --save-every 0 --eval-every 0", 2)
     job.wait_until(fork.records)
@@ -143,7 +140,6 @@ def test_more_processes_continue_the_same_run(fork, unbroken):
     assert_same_state(fork.checkpoint(), unbroken().checkpoint(), 1e-5)
 
 
-@pytest.mark.slow
 def test_a_saved_micro_batch_size_gives_way_to_more_processes(fork):
     fork.train("--steps 2", base=BARE)
     assert "it is now 32, so the random draws differ" in fork.train("--steps 4", 2, base=BARE)
@@ -162,7 +158,6 @@ def test_new_flags_take_effect_and_are_named(fork, unbroken):
     torch.testing.assert_close(after["layers.0.bias"], before["layers.0.bias"] * (1 - 0.25 * 0.2))
 
 
-@pytest.mark.slow
 def test_more_steps_extend_a_run_cleanly(fork, unbroken):
     fork.train("--steps 20 --decay-fraction 0")
     fork.train("--decay-fraction 0.2")
@@ -179,7 +174,6 @@ def test_what_cannot_load_is_refused_and_a_finished_run_is_left_alone(fork, unbr
     assert fork.snapshot() == before
 
 
-@pytest.mark.slow
 def test_the_best_checkpoint_holds_across_restarts(fork, unbroken):
     copy_run(unbroken(), fork)
     best = min((r["val/loss"], r["step"]) for r in fork.records() if "val/loss" in r)[1]
@@ -200,7 +194,6 @@ def test_max_restarts_comes_back_by_itself(fork, unbroken):
     assert "give an --out-dir" in fork.refusal("", 1, base="", torchrun="--standalone --max-restarts 1")
 
 
-@pytest.mark.slow
 def test_a_rank_that_raises_ends_the_job_with_its_traceback(fork):
     assert "ZeroDivisionError: planted" in fork.train("--workers 1", 2, FAULT="raise:7:1", ENDLESS_JOINS="", code=None)
 
@@ -227,7 +220,6 @@ def test_non_finite_values_stop_the_run_unsaved(fork, processes, fault, flags, m
     assert fork.saved_steps() == saved
 
 
-@pytest.mark.slow
 def test_damaged_checkpoints_fall_back_or_refuse(fork, unbroken):
     copy_run(unbroken(), fork)
     paths = {step: fork.run_dir / f"checkpoints/step_{step:08d}.pt" for step in (20, 25, 30)}
@@ -267,7 +259,6 @@ def test_a_full_disk_ends_all_ranks_and_keeps_the_earlier_checkpoint(fork):
     assert fork.checkpoint(5)["step"] == 5
 
 
-@pytest.mark.slow
 def test_a_second_job_is_refused_and_a_killed_one_leaves_no_lock(fork, unbroken):
     first = fork.start("--workers 1", FAULT="wait:7:0")
     pid_in(first, fork.folder / "waiting")
@@ -309,7 +300,6 @@ def test_ranks_that_cannot_connect_name_the_setting_to_change(fork):
     assert "missing0" in output and "set GLOO_SOCKET_IFNAME" in output
 
 
-@pytest.mark.slow
 def test_init_from_starts_at_the_ema_weights_until_the_run_has_its_own(fork, unbroken):
     source = unbroken("--extras")
     fork.train(f"--init-from {source.run_dir} --steps 2 --lr 0")
@@ -320,7 +310,6 @@ def test_init_from_starts_at_the_ema_weights_until_the_run_has_its_own(fork, unb
     assert "resuming from run/checkpoints/step_00000002.pt" in fork.train("--init-from gone --steps 3")
 
 
-@pytest.mark.slow
 def test_eval_only_changes_no_history(fork, unbroken):
     copy_run(unbroken(), fork, up_to=20)
     before, record = fork.snapshot(), next(r for r in fork.records() if r["step"] == 20)
@@ -329,7 +318,6 @@ def test_eval_only_changes_no_history(fork, unbroken):
     assert fork.snapshot() == before | sample
 
 
-@pytest.mark.slow
 def test_resuming_at_step_ten_million_replays_nothing(fork, unbroken):
     copy_run(unbroken(), fork)
     saved = fork.checkpoint()

@@ -38,7 +38,6 @@ def test_training_goes_on_beside_a_write_which_holds_its_own_step(fork, unbroken
     assert_same_run(fork, unbroken())
 
 
-@pytest.mark.slow
 def test_a_kill_between_a_checkpoint_and_its_best_loses_neither(fork, unbroken):
     with_a_slow_disk(fork)
     job = fork.start("--steps 10", SLOW_FILE="best.pt")
@@ -58,14 +57,12 @@ def test_the_copy_is_reused_and_keeps_ties():
     assert second["a"] is first["a"] and second["a"].tolist() == [2, 2, 2] and len(host.tensors) == 2
 
 
-@pytest.mark.slow
 def test_what_was_kept_for_good_stays_when_keep_every_changes(zoo):
     for steps, every in ((11, 5), (13, 12), (26, 12)):
         zoo.train(f"--steps {steps} --keep 1 --keep-every {every}")
     assert zoo.saved_steps() == [5, 10, 12, 24, 26]
 
 
-@pytest.mark.slow
 def test_state_that_an_evaluation_changes_is_in_that_steps_checkpoint(zoo):
     plateau = "torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, 'max', patience=0, threshold=10)"
     zoo.edit("train.py", "**optimizers, ", f'**optimizers, "plateau": {plateau}, ')
@@ -103,7 +100,6 @@ def test_a_log_that_is_a_folder_is_refused(fork, unbroken):
     assert "run/metrics.jsonl is a folder" in fork.refusal()
 
 
-@pytest.mark.slow
 def test_a_write_error_that_passes_costs_no_step(fork):
     with_a_slow_disk(fork)
     fork.edit("model.py", "wait_for_the_test()\n    whole", "raise OSError(errno.EIO, 'planted')\n    whole")

@@ -9,7 +9,7 @@ from typing import Any
 import pytest
 import torch
 
-from plumbing import flags
+from plumbing.job import flags
 
 
 class Colour(enum.Enum):

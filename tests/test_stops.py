@@ -40,7 +40,6 @@ def test_nohup_goes_on(fork):
     assert "finished at step 30" in job.finish()
 
 
-@pytest.mark.slow
 def test_one_rank_alone_stops_the_run_cleanly(zoo):
     stop = """            if run.rank == 1 and step == 3:
                 plumbing.stop_run("enough")
