@@ -72,7 +72,8 @@ def read_weights(path: Path) -> Record:
         else:
             content = torch.load(path, map_location="cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
     except Exception as error:
-        fail(f"{path} is damaged, or is more than tensors and plain values ({briefly(error)[:60]}); {expected}")
+        cause = briefly(error).partition(". ")[0]  # torch goes on to advise an unsafe load
+        fail(f"{path} is damaged, or is more than tensors and plain values ({cause}); {expected}")
     if isinstance(content, dict) and "ema" in content and content.keys() & {"format", "script"}:
         return content | {"path": path}
     if not isinstance(content, dict) or not any(isinstance(value, torch.Tensor) for value in content.values()):
