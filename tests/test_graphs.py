@@ -383,6 +383,19 @@ def test_tensors_of_one_shape_are_told_apart_by_their_keys(device, capsys):
     assert not capsys.readouterr().out
 
 
+@pytest.mark.parametrize(("dtype", "uses_autocast"), [(torch.float64, False), (torch.float32, True)])
+def test_another_type_or_precision_gets_its_graph(device, dtype, uses_autocast, capsys):
+    model = nn.Linear(1, 1, device=device)
+    model.forward = lambda x: {"loss": (x.float() @ model.weight).sum(), "same": x + 0}
+    net = wrap(model, device)
+    thirds = torch.full((1, 1), 1 / 3, dtype=dtype, device=device)
+    for _ in range(4):  # so that no check is due
+        net(thirds.float())["loss"].backward()
+    with torch.autocast(device.type, torch.bfloat16, enabled=uses_autocast):
+        torch.testing.assert_close(net(thirds), model(thirds), rtol=0, atol=0)
+    assert not capsys.readouterr().out
+
+
 def test_further_shapes_run_eagerly_with_one_warning(device, capsys):
     assert race(Net(), device, steps=20, make=lambda n: batch_of(n, 2 + n % 10)) == 8  # the fourth use of eight
     (line,) = capsys.readouterr().out.splitlines()
@@ -497,8 +510,5 @@ def test_a_recompiled_model_may_round_differently(device, capsys):
 
 def test_a_fork_may_delete_the_graphs(fork, unbroken):
     shutil.rmtree(fork.folder / "plumbing/step/graphs")
-    for name in ("train.py", "plumbing/__init__.py"):
-        lines = (fork.folder / name).read_text().splitlines(keepends=True)
-        (fork.folder / name).write_text("".join(line for line in lines if "graphed" not in line))
     fork.train()
     assert_same_run(fork, unbroken())
