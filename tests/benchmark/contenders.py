@@ -2,8 +2,10 @@
 
 All do the same arithmetic on the same model and data: two micro-batches of 32 for each rank, clipping,
 fused AdamW and a foreach EMA. The peers have logging, progress bars and checkpoints switched off.
+The gpt task is compiled, and has micro-batches of 12. With no REFEREE, it prints the time at its first step and ends.
 """
 
+import functools
 import itertools
 import os
 import runpy
@@ -21,8 +23,10 @@ import data
 import model
 
 NAME, DEVICE, TASK = sys.argv[1:]
-WORLD_SIZE, LOCAL_RANK = int(os.environ["WORLD_SIZE"]), int(os.environ["LOCAL_RANK"])
-MICRO_BATCH, ACCUMULATE, LR, DECAY, ENDLESS = 32, 2, 1e-3, 0.999, 10**8
+WORLD_SIZE, LOCAL_RANK = int(os.environ.get("WORLD_SIZE", 1)), int(os.environ.get("LOCAL_RANK", 0))
+ACCUMULATE, LR, DECAY, ENDLESS = 2, 1e-3, 0.999, 10**8
+MICRO_BATCH = 12 if TASK == "gpt" else 32
+IS_COMPILED = TASK == "gpt"
 ON_GPU = DEVICE == "cuda"
 READY_BATCHES = 16
 
@@ -42,6 +46,14 @@ def take_turns():
             if not steps_left:
                 os._exit(0)
             began = time.perf_counter()
+
+    register_optimizer_step_post_hook(after_step)
+
+
+def end_at_the_first_step():
+    def after_step(*_):
+        print(time.time(), flush=True)
+        os._exit(0)
 
     register_optimizer_step_post_hook(after_step)
 
@@ -86,7 +98,8 @@ def bare():
     if WORLD_SIZE > 1:
         dist.init_process_group("nccl" if ON_GPU else "gloo")
     loader, network = build(shard=WORLD_SIZE > 1)
-    ddp = torch.nn.parallel.DistributedDataParallel(network) if WORLD_SIZE > 1 else network
+    net = torch.compile(network) if IS_COMPILED else network
+    ddp = torch.nn.parallel.DistributedDataParallel(net) if WORLD_SIZE > 1 else net
     optimizer, update_ema, parameters = make_optimizer(network), make_ema(network), list(network.parameters())
     batches = endless(loader)
     while True:
@@ -104,15 +117,24 @@ def bare():
         update_ema()
 
 
-def template(*more_flags):
+def script(name, *more_flags):
     flags = f"--steps {ENDLESS} --batch-size {MICRO_BATCH * ACCUMULATE * WORLD_SIZE} --micro-batch-size {MICRO_BATCH}"
     flags += f" --lr {LR} --warmup-steps 0 --log-every 10 --eval-every 0 --save-every 0 --device {DEVICE}"
-    sys.argv = ["train.py", *flags.split(), *more_flags]
-    runpy.run_module("train", run_name="__main__", alter_sys=True)
+    flags += f" --out-dir {NAME}_run --compile {IS_COMPILED}"
+    sys.argv = [f"{name}.py", *flags.split(), *more_flags]
+    runpy.run_module(name, run_name="__main__", alter_sys=True)
+
+
+def template():
+    script("train")
+
+
+def minimal():
+    script("train_minimal")
 
 
 def graphs():
-    template("--cuda-graphs", "--out-dir", "graphs")
+    script("train", "--cuda-graphs")
 
 
 def accelerate():
@@ -173,5 +195,10 @@ if __name__ == "__main__":
         torch.set_float32_matmul_precision("high")
     if TASK == "ready":
         make_batches_ready()
-    take_turns()
+    if os.environ.get("TINY"):  # nobody waits for a CPU's kernels to be built
+        torch.compile = functools.partial(torch.compile, backend="eager")
+    if "REFEREE" in os.environ:
+        take_turns()
+    else:
+        end_at_the_first_step()
     globals()[NAME]()

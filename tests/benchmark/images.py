@@ -20,6 +20,7 @@ ROOT = Path(__file__).resolve().parent.parent.parent
 sys.path.insert(0, str(ROOT))
 
 import data  # noqa: E402
+from plumbing.images.arrays import read_idx  # noqa: E402
 
 FASHION = Path("/usr/share/datasets/fashion-mnist")
 BATCH, BATCHES, PHOTOS = 64, 50, 20
@@ -72,7 +73,7 @@ def small_images():
     for label in ("shapes, first epoch", "shapes, later epochs"):
         compare(label, shapes, lambda indices: plain_batch(map(data.draw_shape, indices), 24))
     if FASHION.exists():
-        array = data.read_idx(FASHION, "train", "images", 3)
+        array = read_idx(FASHION, "train", "images", 3)
         compare("Fashion-MNIST", batch_maker(FASHION), lambda rows: plain_batch(map(Image.fromarray, array[rows]), 28))
 
 

@@ -8,11 +8,9 @@ import os
 import shutil
 import subprocess
 import sys
-import tempfile
 import time
-from pathlib import Path
 
-ROOT = Path(__file__).resolve().parent.parent.parent
+from scratch import ROOT, template_with
 
 
 def measure(label, folder, *arguments):
@@ -37,8 +35,6 @@ def relays(folder):
 
 
 def short_runs(folder):
-    for path in (ROOT / "tests/task").glob("*.py"):
-        shutil.copy(path, folder)
     for count in (100, 10**8):
         measure(f"10 steps on {count:,} examples", folder, "train.py", "--steps=10", f"--train-size={count}")
     for name in ("model.py", "data.py"):
@@ -52,10 +48,6 @@ def short_runs(folder):
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        for name in ("train.py", "log_utils.py"):
-            shutil.copy(ROOT / name, scratch)
-        shutil.copytree(ROOT / "plumbing", Path(scratch) / "plumbing")
-        shutil.copytree(ROOT / "log_relay", Path(scratch) / "log_relay")
-        relays(Path(scratch))
-        short_runs(Path(scratch))
+    with template_with(ROOT / "tests/task") as scratch:
+        relays(scratch)
+        short_runs(scratch)

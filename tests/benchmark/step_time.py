@@ -1,39 +1,40 @@
-"""Times a step of train.py, Accelerate and Lightning against a bare loop that does the same arithmetic.
+"""Times a step of both scripts, Accelerate and Lightning against a bare loop that does the same arithmetic.
 
     pip install accelerate lightning
     python tests/benchmark/step_time.py [--device cuda]
 
 All contenders are alive at once and take short turns. Each turn is compared with the bare loop's of that round.
 The tasks are a toy MLP, the shipped model and data, and the shipped model on batches that are ready on the device.
-In the last, train.py also runs with --cuda-graphs.
+In the last, train.py also runs with --cuda-graphs. For a GPU there are GPT-2 124M's shape and an LSTM too.
 """
 
 import argparse
 import itertools
-import os
-import shutil
 import statistics
 import subprocess
 import sys
-import tempfile
 import time
 from contextlib import ExitStack
 from multiprocessing.connection import Listener
-from pathlib import Path
 
-HERE = Path(__file__).parent
-ROOT = HERE.parent.parent
-TASKS = {"mlp": (HERE / "mlp", 30), "default": (ROOT, 5), "ready": (ROOT, 30)}  # folder, steps in a turn
+from scratch import HERE, ROOT, environment, template_with, torchrun
+
+TASKS = {  # the folders of model.py and data.py, the steps in a turn, and our contenders
+    "mlp": (HERE / "mlp", HERE / "mlp", 30, ["template", "minimal"]),
+    "default": (ROOT, ROOT, 5, ["template"]),
+    "ready": (ROOT, ROOT, 30, ["template", "graphs"]),
+    "gpt": (HERE / "gpt", HERE / "gpt", 10, ["template"]),
+    "lstm": (HERE / "lstm", HERE / "gpt", 30, ["template"]),
+}
 WARM_UP_ROUNDS = 2
 
 
-def start(stack, folder, name, processes, device, task):
+def start(stack, folder, name, processes, task, args):
     listener = stack.enter_context(Listener(str(folder / f"{name}.socket"), backlog=processes))
     listener._listener._socket.settimeout(120)
-    env = os.environ | {"REFEREE": listener.address, "OMP_NUM_THREADS": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}
-    launcher = [sys.executable, "-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={processes}"]
+    env = environment(REFEREE=listener.address, TINY="1" if args.tiny else "")
     output = stack.enter_context((folder / f"{name}.log").open("w"))
-    command = [*launcher, "contenders.py", name, device, task]
+    command = [*torchrun(processes), "contenders.py", name, args.device, task]
     job = subprocess.Popen(command, cwd=folder, env=env, stdout=output, stderr=output)
     stack.enter_context(job)
     stack.callback(job.terminate)
@@ -67,20 +68,14 @@ def repeat_warnings(log):
 
 def race(task, processes, names, args):
     """Returns the seconds for a step, by contender and round."""
-    source, steps = TASKS[task]
+    model_folder, data_folder, steps, _ = TASKS[task]
     times = {name: [] for name in names}
-    with tempfile.TemporaryDirectory() as scratch, ExitStack() as stack:
-        folder = Path(scratch)
-        for path in (ROOT / "train.py", ROOT / "log_utils.py", source / "model.py", source / "data.py"):
-            shutil.copy(path, folder)
-        shutil.copy(HERE / "contenders.py", folder)
-        shutil.copytree(ROOT / "plumbing", folder / "plumbing")
-        shutil.copytree(ROOT / "log_relay", folder / "log_relay")
-        listeners = {name: start(stack, folder, name, processes, args.device, task) for name in names}
+    with template_with(model_folder, data_folder) as folder, ExitStack() as stack:
+        listeners = {name: start(stack, folder, name, processes, task, args) for name in names}
         jobs = {name: connect(stack, folder, name, processes, listeners[name]) for name in names}
         for turn in range(WARM_UP_ROUNDS + args.rounds):
             for name in names[turn % len(names) :] + names[: turn % len(names)]:
-                times[name].append(take_turn(jobs[name], steps))
+                times[name].append(take_turn(jobs[name], 1 if args.tiny else steps))
         if "graphs" in names:
             repeat_warnings(folder / "graphs.log")
     return {name: seconds[WARM_UP_ROUNDS:] for name, seconds in times.items()}
@@ -99,15 +94,17 @@ def main():
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--tasks", nargs="+", choices=TASKS, help="mlp and default; on a GPU, ready too")
     parser.add_argument("--processes", nargs="+", type=int, default=[1, 2])
+    parser.add_argument("--ours", nargs="+", choices=["template", "minimal", "graphs"], help="in place of the task's")
+    parser.add_argument("--tiny", action="store_true", help="only to see that it runs")
     parser.add_argument("--peers", nargs="*", default=["accelerate", "lightning"])
     parser.add_argument("--rounds", type=int, default=70, help="turns for each contender in a launch")
     parser.add_argument("--launches", type=int, default=3, help="a process keeps its luck, so start each afresh")
     args = parser.parse_args()
-    usual_tasks = list(TASKS) if args.device == "cuda" else ["mlp", "default"]
+    usual_tasks = ["mlp", "default", "ready"] if args.device == "cuda" else ["mlp", "default"]
     print("task     processes  contender   ms/step  over bare: median (quartiles), and each launch's median")
     for task in args.tasks or usual_tasks:
-        ours = ["template", "graphs"] if task == "ready" else ["template"]
-        names = ["bare", *ours, *args.peers]
+        *_, ours = TASKS[task]
+        names = ["bare", *(args.ours or ours), *args.peers]
         for processes in args.processes:
             races = [race(task, processes, names, args) for _ in range(args.launches)]
             for name in names:
