@@ -308,6 +308,13 @@ def test_a_state_that_cannot_be_trusted_still_resumes_exactly(kind, capsys):
     assert "warning" not in said
 
 
+def test_reading_again_after_a_wrong_state_is_not_taken_for_a_hang():
+    stream = TrainingStream(StateThatLagsLater([]), loading())
+    stream.load_state_dict(train(lambda: StateThatLagsLater([]), 20).state)
+    *signs, _, _ = stream.read(40, 240, 1)
+    assert len(signs) > 40 and set(signs) == {CATCHING_UP}
+
+
 # Shards, lanes and epochs
 
 
@@ -542,6 +549,17 @@ def test_a_webdataset_that_draws_at_random_is_split_and_exact(kind, tmp_path, mo
         assert sum(from_first) / 1200 == pytest.approx(0.75, abs=0.05)
     else:
         assert set(numbers(run.batches)) == set(range(220))
+
+
+def test_with_epoch_does_not_make_a_resampled_shard_repeat(tmp_path):
+    data.write_shards(tmp_path, [12] * 4)
+    assert sorted(numbers(train(lambda: DRAWN["with_epoch"](tmp_path), 4).batches)) == list(range(48))
+
+
+def test_the_sources_of_a_mixture_draw_apart(shards):
+    source = DRAWN["resampled"](shards)
+    seen = numbers(train(lambda: data.need("webdataset").RoundRobin([source, source]), 4).batches)
+    assert seen[::2] != seen[1::2]
 
 
 def test_a_resampled_validation_stream_has_its_length_and_repeats(shards, capsys):
