@@ -551,9 +551,8 @@ def test_a_webdataset_that_draws_at_random_is_split_and_exact(kind, tmp_path, mo
         assert set(numbers(run.batches)) == set(range(220))
 
 
-def test_with_epoch_does_not_make_a_resampled_shard_repeat(tmp_path):
-    data.write_shards(tmp_path, [12] * 4)
-    assert sorted(numbers(train(lambda: DRAWN["with_epoch"](tmp_path), 4).batches)) == list(range(48))
+def test_with_epoch_does_not_cut_a_resampled_shard_short(shards):
+    assert sorted(numbers(train(lambda: DRAWN["with_epoch"](shards), 40).batches)) == list(range(480))
 
 
 def test_the_sources_of_a_mixture_draw_apart(shards):
