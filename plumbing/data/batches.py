@@ -137,7 +137,7 @@ class Batches:
     def first(self, most: int, split: str = "train", sources: Record | None = None) -> MicroBatch | None:
         """The first few examples, always loaded alike. Leaves the generators seeded for a forward pass."""
         source = self.train if split == "train" else (sources or self.val)[split]
-        workers = 0 if isinstance(self.train_set, Iterator) and split == "train" else self.loading.workers
+        workers = self.loading.workers
         key = source, most
         if key not in self.firsts or not workers:
             self.firsts[key] = where_it_is_read(f"the {split} set", workers, partial(self.load_first, source, most))

@@ -1,5 +1,6 @@
 """Loader workers: starting them, waiting for them, and leaving none behind."""
 
+import atexit
 import faulthandler
 import math
 import os
@@ -178,6 +179,8 @@ def close_loaders(loaders: list[Any] | None = None) -> None:
     for loader in loaders:
         if loader._iterator is not None:
             loader._iterator._shutdown_workers()
+            if hasattr(loader._iterator, "_clean_up_worker"):  # through which torch 2.11 keeps each worker's pipes open
+                atexit.unregister(loader._iterator._clean_up_worker)
     impatience.cancel()
     known[:] = [loader for loader in known if loader not in loaders]
 
