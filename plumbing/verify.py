@@ -1,6 +1,7 @@
 """Tests the fork in this folder, by comparing short runs that must agree: python -m plumbing.verify FLAGS"""
 
 import argparse
+import json
 import math
 import os
 import re
@@ -13,23 +14,28 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from functools import partial
-from json import loads
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from tqdm import tqdm
 
 from log_utils import Record
+from plumbing.job.flags import Parser
 
-HOLDS, FAILS, UNKNOWN = "holds", "FAILS", "cannot be told"
 ROUNDING = 1e-4  # relative, for each step in float32
 ADAM_ROUNDING = 0.2  # of the weights' movement: Adam makes whole steps out of gradients that are only rounding
 NOISE_MARGIN = 10
 CLOCKS = r"(^|[/_])(perf|time|seconds?|sec|ms|memory)($|[/_])"
+
+
+class Gap(NamedTuple):
+    step: int
+    size: float  # relative
+    text: str
 
 
 class Crash(Exception):
@@ -45,13 +51,13 @@ class Runs:
 
     def __init__(self, script: str, flags: list[str], folder: Path) -> None:
         self.script, self.flags, self.folder = script, flags, folder
-        self.fields = re.findall(r"^ +(\w+): ", Path(script).read_text("utf-8"), re.MULTILINE)
+        self.fields = fields_of(script)
         self.processes, self.patience = 1, math.inf
         self.is_over = threading.Event()
 
     def make(self, name: str, processes: int = 0, **settings: Any) -> Path:
         out_dir, processes = self.folder / name, processes or self.processes
-        quiet = {"trackers": "none", "eval_only": False, "epochs": 0, "keep": 1000, "workers": 0}
+        quiet = {"trackers": "none", "eval_only": False, "keep": 1000, "workers": 0}
         settings = {key: value for key, value in quiet.items() if key in self.fields} | settings
         ours = [f"--{key.replace('_', '-')}={value}" for key, value in settings.items()]
         command = [sys.executable, self.script, *self.flags, f"--out-dir={out_dir}", "--log-every=1", *ours]
@@ -91,6 +97,11 @@ class Runs:
         return checkpoints(self.folder / name)[step]
 
 
+def fields_of(name: str) -> list[str]:
+    """The names that a source file annotates, among which are its flags."""
+    return re.findall(r"^ +(\w+): ", Path(name).read_text("utf-8"), re.MULTILINE) if Path(name).is_file() else []
+
+
 def rank_variables(processes: int) -> list[dict[str, str]]:
     """What torchrun would set. It would cost one more import of torch."""
     if processes == 1:
@@ -122,9 +133,9 @@ def distance(one: torch.Tensor, other: torch.Tensor) -> float:
     return float((one.cdouble() - other.cdouble()).abs().nan_to_num().norm())  # a mask's -inf is no difference
 
 
-def logged_gaps(one: Path, other: Path, skip: str = "$^") -> list[tuple[int, float, str]]:
-    """The step, the relative size and a description of each difference in the numbers that both runs logged."""
-    logs = [map(loads, (run / "metrics.jsonl").read_bytes().splitlines()) for run in (one, other)]
+def logged_gaps(one: Path, other: Path, skip: str = "$^") -> list[Gap]:
+    """The differences in the numbers that both runs logged, with the losses first."""
+    logs = [map(json.loads, (run / "metrics.jsonl").read_bytes().splitlines()) for run in (one, other)]
     ours, theirs = ({(row["step"], key): value for row in log for key, value in row.items()} for log in logs)
     gaps = []
     for (step, key), a in sorted(ours.items(), key=lambda item: "loss" not in item[0][1]):
@@ -132,11 +143,11 @@ def logged_gaps(one: Path, other: Path, skip: str = "$^") -> list[tuple[int, flo
         if a != b and {type(a), type(b)} <= {int, float} and not re.search(f"{CLOCKS}|{skip}", key):
             least = 0.01 if key.endswith(("loss", "grad_norm", "lr")) else 1  # an accuracy near 0 jumps
             text = f"{key} is {a:.6g} against {b:.6g}, off by {abs(a - b):.1e}"
-            gaps.append((step, abs(a - b) / max(abs(a), abs(b), least), text))
+            gaps.append(Gap(step, abs(a - b) / max(abs(a), abs(b), least), text))
     return gaps
 
 
-def saved_gaps(one: Path, other: Path, skip: str = "$^") -> list[tuple[int, float, str]]:
+def saved_gaps(one: Path, other: Path, skip: str = "$^") -> list[Gap]:
     """Likewise for the checkpoints' tensors, relative to how far the first run's have moved."""
     ours, theirs = ({step: weights(path) for step, path in checkpoints(run).items()} for run in (one, other))
     first, last = ours[min(ours)], ours[max(ours)]
@@ -146,8 +157,8 @@ def saved_gaps(one: Path, other: Path, skip: str = "$^") -> list[tuple[int, floa
     for step in ours.keys() & theirs.keys():
         for key in filter(theirs[step].__contains__, keys):
             gap = distance(ours[step][key], theirs[step][key])
-            gaps.append((step, gap / max(moved, 1e-5), f"{key} is off by {gap:.1e}"))
-    return [gap for gap in gaps if gap[1]]
+            gaps.append(Gap(step, gap / max(moved, 1e-5), f"{key} is off by {gap:.1e}"))
+    return [gap for gap in gaps if gap.size]
 
 
 class Experiments:
@@ -155,7 +166,7 @@ class Experiments:
 
     def __init__(self, runs: Runs, steps: int, pool: ThreadPoolExecutor) -> None:
         self.runs, self.stop = runs, steps // 2 - 1  # it stops before the first validation, which has its own row
-        self.still = {"steps": 2, "save_every": 1, "eval_every": 0, "lr": 1e-12, "amp": "off"}
+        self.still = {"steps": 2, "save_every": 1, "eval_every": 0, "lr": 1e-20, "amp": "off"}
         began = time.monotonic()
         self.whole = self.first_run()
         runs.patience = 120 + 10 * steps * (time.monotonic() - began)
@@ -166,8 +177,8 @@ class Experiments:
         self.usual = {"steps": steps, "save_every": self.stop, "eval_every": self.stop + 1}
         self.usual["micro_batch_size"] = min(self.size, math.ceil(cfg.batch_size / 2))  # two processes need two
         self.turns = threading.Semaphore(2 if self.on_cpu else 1)
-        self.base: Future[Path] = pool.submit(self.make, "base")
-        self.again: Future[Path] = pool.submit(self.make, "again")
+        self.base = pool.submit(self.make, "base")
+        self.again = pool.submit(self.make, "again")
 
     def first_run(self) -> Path:
         """It tells the settings, and whether the fork needs two processes, as a sharded one does."""
@@ -189,19 +200,24 @@ class Experiments:
         has_halves = any(weight.dtype in (torch.float16, torch.bfloat16) for weight in weights(path).values())
         return ROUNDING * (300 if has_halves or amp.endswith("16") or (amp == "auto" and not self.on_cpu) else 1)
 
-    def noise(self, gaps: Callable[..., list[Any]]) -> float:
+    def noise(self, gaps: Callable[..., list[Gap]]) -> float:
         """How far runs may differ, given how far two identical ones do."""
         return NOISE_MARGIN * max((gap for _, gap, _ in gaps(self.base.result(), self.again.result())), default=0)
 
-    def compare(self, other: Path, skip: str = "$^", rounds: bool = False) -> str:
-        base, noise = self.base.result(), self.noise(logged_gaps)
-        rounding = self.rounding(base) if rounds else 0
-        gaps = [gap for gap in logged_gaps(base, other, skip) if gap[1] > noise + rounding * gap[0]]
-        allowed = self.noise(saved_gaps) + (ADAM_ROUNDING if rounds else 0)
-        gaps += [gap for gap in saved_gaps(base, other, skip) if gap[1] > allowed]
-        if not gaps and noise > 0.1:
+    def unless_noisy(self, difference: str) -> str:
+        if not difference and self.noise(logged_gaps) > 0.1:
             raise CannotTell("two identical runs differ too much; mend that first")
-        return earliest(gaps)
+        return difference
+
+    def compare(self, other: Path, skip: str = "$^", rounds: bool = False) -> str:
+        base, in_logs, in_weights = self.base.result(), self.noise(logged_gaps), self.noise(saved_gaps)
+        rounding = 0.0
+        if rounds or in_logs or in_weights:  # one pair of runs may show less noise than the next
+            rounding = self.rounding(base)
+            in_weights += ADAM_ROUNDING
+        gaps = [gap for gap in logged_gaps(base, other, skip) if gap.size > in_logs + rounding * gap.step]
+        gaps += [gap for gap in saved_gaps(base, other, skip) if gap.size > in_weights]
+        return self.unless_noisy(earliest(gaps))
 
     def twice(self) -> str:
         """The same command twice
@@ -247,19 +263,22 @@ class Experiments:
             raise CannotTell("a micro-batch of 1 has no halves")
         halves = self.make("halves", **self.still, micro_batch_size=math.ceil(self.size / 2))
         allowed = self.rounding(halves) + self.noise(logged_gaps)
-        gaps = [gap for gap in logged_gaps(self.whole, halves) if gap[1] > allowed]
+        gaps = [gap for gap in logged_gaps(self.whole, halves) if gap.size > allowed]
         if not gaps:
-            return ""
-        changed = [gap for gap in saved_gaps(self.whole, halves) if gap[1] > 0.1]
+            return self.unless_noisy("")
+        changed = [gap for gap in saved_gaps(self.whole, halves) if gap.size > ROUNDING]
         if changed:
             raise CannotTell(f"the model's state depends on the cut, as BatchNorm's does: {earliest(changed)}")
         # Other draws on the same examples show what is random. After halves, train.py's micro-batches have new numbers.
-        if "batches" in self.saved and self.is_unchanged(halves, "renumbered", self.cfg.seed, skip="^val/"):
-            return earliest(gaps)
+        in_training = [gap for gap in gaps if not gap.text.startswith("val/")]
+        if in_training and "batches" in self.saved and self.is_unchanged(halves, "renumbered", self.cfg.seed, "^val/"):
+            return earliest(in_training)
         has_validation = '"val/' in (halves / "metrics.jsonl").read_text("utf-8")
         if has_validation and self.is_unchanged(self.whole, "reseeded", self.cfg.seed + 1, skip="^(?!val/)"):
-            return earliest([gap for gap in gaps if gap[2].startswith("val/")])
-        raise CannotTell("the losses depend on random draws, which differ between the sizes by right")
+            return earliest([gap for gap in gaps if gap not in in_training])
+        raise CannotTell(
+            "they differ, but so do the random draws or the examples; try without dropout and augmentation"
+        )
 
     def is_unchanged(self, source: Path, name: str, seed: int, skip: str) -> bool:
         """Whether step 2 is the first run's, when it is taken in whole micro-batches after step 1 of `source`."""
@@ -269,7 +288,7 @@ class Experiments:
         torch.save(saved, path)
         with suppress(Crash):
             probe = self.make(name, **self.still, micro_batch_size=self.size, seed=seed)
-            return not any(step == 2 and gap > 1e-7 for step, gap, _ in logged_gaps(self.whole, probe, skip))
+            return not any(step == 2 and gap > 1e-6 for step, gap, _ in logged_gaps(self.whole, probe, skip))
         return False
 
     def unwatched(self) -> str:
@@ -279,29 +298,28 @@ class Experiments:
         return self.compare(self.make("unwatched", eval_every=0), skip=r"^(?!train/|grad_norm|model\.|ema\.)")
 
 
-def earliest(gaps: list[tuple[int, float, str]]) -> str:
-    step, _, text = min(gaps, key=lambda gap: gap[0], default=(0, 0, ""))
-    return text and f"at step {step}, {text}"
+def earliest(gaps: list[Gap]) -> str:
+    first = min(gaps, key=lambda gap: gap.step, default=None)
+    return f"at step {first.step}, {first.text}" if first else ""
 
 
-def judge(row: Callable[[], str]) -> tuple[str, str]:
-    """Returns the verdict, and the line that tells it."""
+def judge(row: Callable[[], str]) -> str:
     title, cause = str(row.__doc__).split("\n", 1)
     try:
         difference = row()
     except CannotTell as reason:
-        return UNKNOWN, f"{title}: {UNKNOWN}: {reason}"
+        return f"{title}: cannot be told: {reason}"
     except Crash as crash:
-        return FAILS, f"{title}: {FAILS}: {crash}"
-    if difference:
-        return FAILS, f"{title}: {FAILS}: {difference}. The usual cause is {' '.join(cause.split())}"
-    return HOLDS, f"{title}: {HOLDS}"
+        return f"{title}: FAILS: {crash}"
+    return f"{title}: FAILS: {difference}. Usually {' '.join(cause.split())}" if difference else f"{title}: holds"
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags go to the script.", allow_abbrev=False)
-    parser.add_argument("--script", default="train.py", help="the script to test (default: train.py)")
+    parser = Parser()
+    parser.add_argument("--script", default="train.py", help="the script to test, which gets all other flags")
     parser.add_argument("--verify-steps", type=int, default=8, help="steps in each run (default: 8)")
+    if not any("epochs" in fields_of(path) for path in ("model.py", "data.py")):  # or it is the model's own flag
+        parser.add_argument("--epochs", help="passed over, as --steps is")
     args, flags = parser.parse_known_args()
     if not Path(args.script).is_file() or args.verify_steps < 4 or "RANK" in os.environ:
         parser.error(f"run this with plain python, in the folder of {args.script}, for at least 4 steps")
@@ -316,9 +334,8 @@ def main() -> int:
             jobs = [pool.submit(judge, row) for row in rows]
             each.base.result()  # its crash is no row's
             for job in tqdm(jobs, unit="row", leave=False, disable=None):
-                tqdm.write(job.result()[1])
-                sys.stdout.flush()
-            return int(any(job.result()[0] == FAILS for job in jobs))
+                tqdm.write(job.result())
+            return int(any(": FAILS: " in job.result() for job in jobs))
         except Crash as crash:
             raise SystemExit(f"error: {crash}") from None
         except KeyboardInterrupt:

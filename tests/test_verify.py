@@ -1,0 +1,117 @@
+"""plumbing.verify, on sound forks and on planted faults."""
+
+import re
+import signal
+import sys
+
+import psutil
+import pytest
+
+from harness import ALL_LITERAL, DEVICE, TESTS, Fork, pid_in, wait_until_gone
+
+ROWS = {
+    "twice": "The same command twice",
+    "resumed": "Stopped and resumed",
+    "processes": "One process against two",
+    "workers": "No workers against two",
+    "halves": "Whole micro-batches against halves",
+    "unwatched": "With and without validation and samples",
+}
+# The command, with its runs forked from a server that has imported torch. That spares nine tenths of the time.
+WARM = f"""
+import os, runpy, subprocess, sys
+sys.path.append({str(TESTS)!r})
+import warm
+server, popen = warm.Server(os.environ), subprocess.Popen
+def start(command, env, stdout, **_):
+    return server.start(command, os.getcwd(), env, f"/proc/{{os.getpid()}}/fd/{{stdout.fileno()}}")
+import plumbing
+subprocess.Popen = start
+runpy.run_module("plumbing.verify", run_name="__main__")
+"""
+slow = pytest.mark.slow
+
+
+@pytest.fixture
+def fork(tmp_path):
+    yield (fork := Fork(tmp_path / "fork", TESTS / "faults"))
+    for job in fork.jobs:
+        job.kill()
+
+
+def start(fork, flags, literal=False, **env):
+    command = ["-m", "plumbing.verify"] if literal or ALL_LITERAL or sys.platform != "linux" else ["-c", WARM]
+    return fork.spawn(sys.executable, *command, "--device", DEVICE, "--batch-size", 16, *flags.split(), **env)
+
+
+def rows_that(verdict, output):
+    assert all(len(re.findall(f"^{title}: ", output, re.MULTILINE)) == 1 for title in ROWS.values()), output
+    return " ".join(row for row, title in ROWS.items() if f"{title}: {verdict}" in output)
+
+
+def test_a_sound_fork_holds_and_its_run_is_left_alone(fork):
+    fork.run_dir.mkdir()
+    (fork.folder / "flags.txt").write_text("--epochs 3 --out-dir run  # a comment\n--trackers no_such:tracker\n")
+    output = start(fork, "@flags.txt --lr 0.05 --warmup-steps 0 --micro-batch-size 5").finish()
+    assert rows_that("holds", output) == " ".join(ROWS)
+    assert not list(fork.run_dir.iterdir()) and not (fork.folder / "runs").exists()
+
+
+def test_each_fault_is_found_in_its_row_and_at_its_step(fork):
+    output = start(fork, "--faults counter,rank,curriculum,no_weight,look").finish(1)
+    assert rows_that("holds", output) == "twice"
+    for row, step in {"resumed": 4, "processes": 1, "workers": 2, "halves": 1, "unwatched": 5}.items():
+        assert f"{ROWS[row]}: FAILS: at step {step}, train/loss is " in output
+
+
+@slow
+@pytest.mark.parametrize(
+    ("flags", "failing", "unknown"),
+    [
+        ("--dropout 0.2 --augment 0.1", "", "halves"),
+        ("--batch-norm --lr 0.05 --warmup-steps 0", "", "halves"),
+        ("--amp bf16 --micro-batch-size 3", "", ""),
+        ("--faults unseeded", "twice", "resumed processes workers halves unwatched"),
+        ("--faults kernel,rank", "twice processes", ""),
+        ("--faults own_generator", "resumed processes workers", ""),
+        ("--faults queue,splits_itself,shared_handle,sample", "resumed processes workers unwatched", ""),
+        ("--faults teacher", "resumed", ""),
+        ("--faults reference,per_example", "resumed halves", ""),
+        ("--faults counter,rank,look --script train_minimal.py", "resumed processes unwatched", "workers"),
+    ],
+)
+def test_verdicts(fork, flags, failing, unknown):
+    output = start(fork, flags).finish(1 if failing else 0)
+    assert (rows_that("FAILS", output), rows_that("cannot be told", output)) == (failing, unknown), output
+
+
+@slow
+@pytest.mark.parametrize("script", ["train.py", "train_minimal.py"])
+def test_validation_shows_a_missing_weight_in_spite_of_dropout(fork, script):
+    fork.edit("data.py", "torch.randn(count, 5, 4)", "torch.randn(count, 5, 4, generator=torch.manual_seed(count))")
+    output = start(fork, f"--faults no_weight --dropout 0.2 --script {script}").finish(1)
+    assert rows_that("FAILS", output) == "halves" and "at step 2, val/loss is " in output
+
+
+@slow
+def test_the_literal_command_finds_the_order_of_a_set(fork):
+    assert rows_that("FAILS", start(fork, "--faults set_order", literal=True).finish(1)).startswith("twice")
+
+
+@slow
+def test_a_crash_is_shown_as_the_forks_error(fork):
+    output = start(fork, "--faults crash").finish(1)
+    assert "error: train.py ends with an error" in output and "ZeroDivisionError: planted" in output
+    assert "verify.py" not in output
+
+
+@slow
+def test_ctrl_c_leaves_nothing(fork, tmp_path):
+    (scratch := tmp_path / "scratch").mkdir()
+    job = start(fork, "--faults wait", literal=True, TMPDIR=str(scratch))
+    run = psutil.Process(pid_in(job, fork.folder / "waiting"))
+    assert list(scratch.glob("verify_*"))
+    job.process.send_signal(signal.SIGINT)
+    assert "Traceback" not in job.finish(130)
+    wait_until_gone([run])
+    assert not list(scratch.glob("verify_*"))
