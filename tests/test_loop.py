@@ -5,11 +5,13 @@ import json
 import math
 import os
 import pty
+import random
 import subprocess
 import sys
 import termios
 from collections import Counter, UserDict, namedtuple
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -17,6 +19,7 @@ from hypothesis import strategies as st
 
 from harness import BASE, TESTS, assert_same_run, assert_same_state, import_file, read_lines
 from log_utils import Mean
+from plumbing.job.seeds import keeping_generators, seed_all
 
 task_model, task_data = import_file(TESTS / "task/model.py"), import_file(TESTS / "task/data.py")
 NO_NOISE = "--dropout 0 --augment 0 --momentum 0 --weight-decay 0 --warmup-steps 0 --decay-fraction 0"
@@ -94,6 +97,16 @@ def test_the_order_is_a_fair_shuffle_at_any_size_and_step(train):
     assert len(tenths) == 10 and min(tenths.values()) > 880
 
 
+def test_a_look_aside_leaves_all_three_generators_where_they_were():
+    def draw():
+        return torch.rand(()).item(), random.random(), np.random.rand()
+
+    seed_all(0, 1, 0)
+    with keeping_generators():
+        expected = draw()
+    assert draw() == expected
+
+
 def test_every_kind_of_nesting_moves_to_the_device(train):
     class Fields(dict):
         pass
@@ -165,6 +178,7 @@ def test_the_speed_is_that_of_the_whole_batch_since_the_last_record(unbroken, pr
         examples = 24 * (record["step"] - before["step"])
         assert record["perf/examples_per_second"] * record["perf/seconds"] == pytest.approx(examples)
         assert 0 < record["perf/seconds"] < record["time"] - before["time"] + 1e-3
+        assert 0 < record["perf/data_wait_fraction"] < 1
 
 
 def test_the_runs_folder(unbroken):

@@ -21,6 +21,7 @@ from harness import (
     start_nodes,
     wait_until_gone,
 )
+from plumbing.job.watchdog import Watchdog
 
 
 @pytest.mark.slow
@@ -47,6 +48,13 @@ def test_fp16_resumes_exactly(fork, unbroken):
     mapped = fork.train(flags, FAULT="list_mapped_files:29:0")
     assert "libtorch" in mapped and ".pt (deleted)" not in mapped  # on NFS, touching such a file is fatal
     assert_same_run(fork, unbroken(flags))
+
+
+def test_no_noise_repeats_after_a_change_of_the_micro_batch_size(fork):
+    fork.train("--steps 4 --micro-batch-size 4", TRACE="trace")
+    fork.train("--steps 8 --micro-batch-size 12", TRACE="trace")
+    draws = [line["draws"][1] for line in read_lines(fork.folder / "trace")]  # Python's, which no dropout moves on
+    assert len(set(draws)) == len(draws) == 4 * 6 + 4 * 2
 
 
 def test_a_crash_in_the_last_sample_loses_no_step(fork, unbroken):
@@ -196,6 +204,14 @@ def test_max_restarts_comes_back_by_itself(fork, unbroken):
 
 def test_a_rank_that_raises_ends_the_job_with_its_traceback(fork):
     assert "ZeroDivisionError: planted" in fork.train("--workers 1", 2, FAULT="raise:7:1", ENDLESS_JOINS="", code=None)
+
+
+def test_each_vote_starts_the_timeout_anew():
+    watchdog = Watchdog(timeout=4, start=False)
+    watchdog.idle_seconds = 5
+    assert watchdog.has_hung()
+    watchdog.vote()
+    assert not watchdog.has_hung()
 
 
 @pytest.mark.parametrize("processes", [0, pytest.param(2, marks=pytest.mark.slow)])

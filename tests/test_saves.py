@@ -63,6 +63,11 @@ def test_what_was_kept_for_good_stays_when_keep_every_changes(zoo):
     assert zoo.saved_steps() == [5, 10, 12, 24, 26]
 
 
+def test_keep_every_saves_also_between_the_other_saves(zoo):
+    zoo.train("--save-every 0 --log-every 0 --keep 1 --keep-every 3")
+    assert zoo.saved_steps() == [3, 6, 8]
+
+
 def test_state_that_an_evaluation_changes_is_in_that_steps_checkpoint(zoo):
     plateau = "torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, 'max', patience=0, threshold=10)"
     zoo.edit("train.py", "**optimizers, ", f'**optimizers, "plateau": {plateau}, ')
