@@ -130,7 +130,7 @@ def weights(path: Path) -> Record:
 def distance(one: torch.Tensor, other: torch.Tensor) -> float:
     if one.shape != other.shape:
         return math.inf
-    return float((one.cdouble() - other.cdouble()).abs().nan_to_num().norm())  # a mask's -inf is no difference
+    return float((one.to(torch.cdouble) - other.to(torch.cdouble)).abs().nan_to_num().norm())  # a mask's -inf is no difference
 
 
 def logged_gaps(one: Path, other: Path, skip: str = "$^") -> list[Gap]:
@@ -139,7 +139,7 @@ def logged_gaps(one: Path, other: Path, skip: str = "$^") -> list[Gap]:
     ours, theirs = ({(row["step"], key): value for row in log for key, value in row.items()} for log in logs)
     gaps = []
     for (step, key), a in sorted(ours.items(), key=lambda item: "loss" not in item[0][1]):
-        b = theirs.get((step, key))
+        b = theirs.get((step, key), a)
         if a != b and {type(a), type(b)} <= {int, float} and not re.search(f"{CLOCKS}|{skip}", key):
             least = 0.01 if key.endswith(("loss", "grad_norm", "lr")) else 1  # an accuracy near 0 jumps
             text = f"{key} is {a:.6g} against {b:.6g}, off by {abs(a - b):.1e}"
@@ -166,7 +166,7 @@ class Experiments:
 
     def __init__(self, runs: Runs, steps: int, pool: ThreadPoolExecutor) -> None:
         self.runs, self.stop = runs, steps // 2 - 1  # it stops before the first validation, which has its own row
-        self.still = {"steps": 2, "save_every": 1, "eval_every": 0, "lr": 1e-20, "amp": "off"}
+        self.still: Record = {"steps": 2, "save_every": 1, "eval_every": 0, "lr": 1e-20, "amp": "off"}
         began = time.monotonic()
         self.whole = self.first_run()
         runs.patience = 120 + 10 * steps * (time.monotonic() - began)
