@@ -17,7 +17,7 @@ from tape import TapeRecorder
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from harness import ROOT, assert_same_run, import_file
+from harness import HAS_SHIPPED_TASK, ROOT, assert_same_run, import_file
 from log_utils import Collect, Max, Mean, Statistic, Sum
 from plumbing.job.seeds import seed_all
 from plumbing.step.graphs import checks as graph_checks
@@ -152,7 +152,7 @@ def test_outputs_are_freed_without_the_collector(device):
     assert [graph.uses for graph in net.graphs] == [12]
 
 
-@pytest.mark.skipif(not (ROOT / "tests/images").exists(), reason="the shipped model has been replaced")
+@pytest.mark.skipif(not HAS_SHIPPED_TASK, reason="the shipped model has been replaced")
 def test_the_shipped_model_is_replayed(device, capsys):
     shipped = import_file(ROOT / "model.py")
     info = {"image_size": 8, "channels": 3, "classes": "ab"}

@@ -9,7 +9,7 @@ import sys
 import pytest
 import torch
 
-from harness import BASE, ROOT, TORCHRUN, Fork, assert_same_state, import_file, snippets
+from harness import BASE, SCRIPTS, TORCHRUN, Fork, assert_same_state, import_file, snippets
 
 WHOLE_SET = "--train-size 24 --dropout 0 --augment 0 --steps 6"
 FIELDS = """flaw: str = ""
@@ -68,8 +68,8 @@ def minimal(tmp_path):
 
 
 def test_it_is_short_and_its_settings_are_those_of_train(train, minimal):
-    assert len((ROOT / "train_minimal.py").read_text().splitlines()) <= 240
-    ours = dataclasses.asdict(import_file(ROOT / "train_minimal.py").TrainConfig())
+    assert len((SCRIPTS / "train_minimal.py").read_text().splitlines()) <= 240
+    ours = dataclasses.asdict(import_file(SCRIPTS / "train_minimal.py").TrainConfig())
     theirs = dataclasses.asdict(train.TrainConfig())
     assert list(ours.items()) == [(name, value) for name, value in theirs.items() if name in ours]
 

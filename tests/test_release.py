@@ -8,7 +8,7 @@ import shutil
 
 import pytest
 
-from harness import ROOT, TESTS, Fork, assert_same_state, recipes, without_timings
+from harness import ROOT, SCRIPTS, TESTS, assert_same_state, recipes, without_timings
 from released import programs
 
 NAMES = json.loads((TESTS / "released/names.json").read_text())
@@ -48,7 +48,7 @@ def test_no_released_recipe_or_patch_is_left_out():
 def test_a_released_run_resumes_to_the_released_results(fork, name, processes, script):
     programs.make_released(fork, name)
     if script == "today's":
-        shutil.copy(Fork(fork.folder.with_name("today")).folder / "train.py", fork.folder)
+        shutil.copy(SCRIPTS / "train.py", fork.folder)
     if script == "today's" and name == "gan":
         if not (ROOT / "examples/gan").exists():
             pytest.skip("this fork has no examples")

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from harness import DEVICE, TESTS
+from harness import DEVICE, HAS_SHIPPED_TASK, TESTS
 
 pytestmark = pytest.mark.slow
 
@@ -30,7 +30,7 @@ def test_the_memory_has_a_row_for_each_flag(fork):
     assert [row[2] for row in rows[1:]] == ["--background-saves=false", "defaults"]
 
 
-@pytest.mark.skipif(not (TESTS / "images").exists(), reason="the shipped model has been replaced")
+@pytest.mark.skipif(not HAS_SHIPPED_TASK, reason="the shipped model has been replaced")
 def test_the_command_for_a_gpu_runs_every_item(fork):
     rows = rows_of(fork, "gpu.py --smoke")
     assert [row[-1] for row in rows[-7:]] == ["Verdict", *["ran"] * 6]

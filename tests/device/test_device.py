@@ -13,7 +13,7 @@ import pytest
 import torch
 from filelock import FileLock
 
-from harness import ROOT, TESTS, ZOO, Fork, assert_same_state, without_timings
+from harness import HAS_SHIPPED_TASK, ROOT, SCRIPTS, TESTS, ZOO, Fork, assert_same_state, without_timings
 
 HERE = Path(__file__).parent
 COMPILER = shutil.which("c++")
@@ -54,7 +54,7 @@ def machine(library, tmp_path, monkeypatch):
     def make(task=TESTS / "task", **options):
         fork = Fork(tmp_path / f"fork{len(forks)}", task, **options)
         shutil.copy(HERE / "simulated_device.py", fork.folder)
-        shutil.copy(ROOT / "train_minimal.py", fork.folder)
+        shutil.copy(SCRIPTS / "train_minimal.py", fork.folder)
         (fork.folder / "data.py").write_text("import simulated_device\n" + (task / "data.py").read_text())
         forks.append(fork)
         return fork
@@ -210,7 +210,7 @@ def test_auto_names_the_device_that_it_passed_over(machine, script):
     assert "--device sim" in output and "sampling on cpu cpu\n" in output
 
 
-@pytest.mark.skipif(not (ROOT / "tests/images").exists(), reason="the shipped model has been replaced")
+@pytest.mark.skipif(not HAS_SHIPPED_TASK, reason="the shipped model has been replaced")
 @pytest.mark.parametrize("script", ["train.py", "train_minimal.py"])
 def test_the_shipped_model_trains_and_draws(machine, script):
     fork = machine(ROOT, base="--out-dir run --steps 2 --width 8 --depth 1 --sample-steps 1 --image-size 8")

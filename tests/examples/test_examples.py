@@ -12,18 +12,18 @@ import pytest
 import torch
 from PIL import Image
 
-from harness import BARE, ROOT, Fork, append_records, assert_same_run, import_file, without_timings
+from harness import BARE, ROOT, Fork, append_records, assert_same_run, example_runner, import_file, without_timings
 
 EXAMPLES = ROOT / "examples"
 
 
 def run_example(fork, name, flags, processes=1, **env):
-    command = [EXAMPLES / "run.py", "--processes", processes, name, *BARE.split()]
+    command = [example_runner(), "--processes", processes, name, *BARE.split()]
     return fork.spawn(sys.executable, *command, *flags.split(), **env).finish()
 
 
 def patched_fork(folder, name):
-    import_file(EXAMPLES / "run.py").make_fork(name, (fork := Fork(folder)).folder)
+    import_file(example_runner()).make_fork(name, (fork := Fork(folder)).folder)
     return fork
 
 

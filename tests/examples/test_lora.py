@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import save_model
 
-from harness import BARE, ROOT, assert_same_run, import_file, snippets
+from harness import BARE, ROOT, assert_same_run, example_runner, import_file, snippets
 
 peft = pytest.importorskip("peft")
 tokenizers = pytest.importorskip("tokenizers")
@@ -67,7 +67,7 @@ def base(tmp_path_factory):
 
 def train(fork, base, flags, processes=1):
     (fork.folder / "pairs.jsonl").write_text(jsonl(PAIRS), encoding="utf-8")
-    command = [ROOT / "examples/run.py", "--processes", processes, "lora", "--base", base]
+    command = [example_runner(), "--processes", processes, "lora", "--base", base]
     return fork.spawn(sys.executable, *command, *f"{BARE} {FLAGS} {flags}".split(), HF_HUB_OFFLINE="1").finish()
 
 

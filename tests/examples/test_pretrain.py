@@ -7,9 +7,8 @@ import sys
 
 import pytest
 
-from harness import BARE, ROOT, Fork, assert_same_state, import_file
+from harness import BARE, Fork, assert_same_state, example_runner, import_file
 
-EXAMPLES = ROOT / "examples"
 OFFLINE = {"HF_HUB_OFFLINE": "1"}
 SMALL = "--tokenizer tokenizer --width 32 --depth 1 --context 24"
 STORIES = "Anna Ben Clara David Emma Felix Grace Hugo had a small brown clever sleepy cat dog fox goat horse rabbit"
@@ -34,7 +33,7 @@ def with_shards(fork):
     """Four shards, in both formats. Some documents are longer than a sequence, and some are empty."""
     import pyarrow.parquet
 
-    import_file(EXAMPLES / "run.py").make_fork("pretrain", fork.folder)
+    import_file(example_runner()).make_fork("pretrain", fork.folder)
     save_tokenizer(fork.folder)
     (fork.folder / "shards").mkdir()
     rng = random.Random(0)
@@ -51,7 +50,7 @@ def with_shards(fork):
 def test_it_learns_the_stories_that_it_generates(fork):
     save_tokenizer(fork.folder)
     flags = f"{BARE} {SMALL} --steps 200 --batch-size 16 --lr 1e-2"
-    output = fork.spawn(sys.executable, EXAMPLES / "run.py", "pretrain", *flags.split(), **OFFLINE).finish()
+    output = fork.spawn(sys.executable, example_runner(), "pretrain", *flags.split(), **OFFLINE).finish()
     assert "warning" not in output and "training stream" not in output
     last = fork.records()[-1]
     assert last["val/loss"] < 1.2  # a guess among the 41 tokens scores 3.7

@@ -4,9 +4,7 @@ import importlib
 
 import pytest
 
-from harness import ROOT
-
-MARKS = {"data": "class Shapes", "model": "class FlowTransformer"}
+from harness import MARKS, ROOT
 
 
 def import_shipped(name):
