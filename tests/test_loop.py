@@ -219,9 +219,8 @@ def test_compile_trains_alike_and_settles(fork, unbroken):
 
 
 def test_tiny_training_set_and_no_validation(fork):
-    output = fork.train(
-        "--train-size 3 --val-size 0 --steps 4 --keep 1 --keep-every 3 --save-every 1", 2, FAULT="list_threads:0:0"
-    )
+    flags = "--train-size 3 --val-size 0 --steps 4 --keep 1 --keep-every 3 --save-every 1"
+    output = fork.train(flags, 2, literal=True, FAULT="list_threads:0:0")  # the order of imports matters to the exit
     assert "threads:" in output and "gloo" not in output  # one that outlives Python can abort the exit
     assert output.count("validation is skipped") == 1
     assert fork.records()[-1]["epoch"] == 32 and "val/loss" not in fork.records()[-1]
@@ -245,7 +244,7 @@ def test_unused_parameters_name_the_line_that_makes_them_work(fork, unbroken):
 
 @pytest.mark.slow
 def test_torchrun_on_one_process_is_plain_python(fork, unbroken):
-    output = fork.train("", 1)
+    output = fork.train("", 1, literal=True)
     assert_same_run(fork, unbroken())
     assert "\r" not in output
     assert sum(line.startswith("step ") for line in output.splitlines()) == len(fork.records())

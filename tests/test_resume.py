@@ -44,7 +44,7 @@ def test_kills_on_three_processes_with_workers_and_buffers(fork, unbroken):
 
 def test_fp16_resumes_exactly(fork, unbroken):
     flags = "--amp fp16 --loss-gain 300 --adam"
-    fork.train(flags, FAULT="kill:13:0", code=-9)
+    fork.train(flags, literal=True, FAULT="kill:13:0", code=-9)  # with a hash seed that the resume does not share
     mapped = fork.train(flags, FAULT="list_mapped_files:29:0")
     assert "libtorch" in mapped and ".pt (deleted)" not in mapped  # on NFS, touching such a file is fatal
     assert_same_run(fork, unbroken(flags))
@@ -76,7 +76,7 @@ def test_a_crash_in_the_last_sample_loses_no_step(fork, unbroken):
     ],
 )
 def test_a_signal_saves_and_stops(fork, unbroken, processes, target, number):
-    job = fork.start("--workers 1", processes, FAULT=f"wait:7:{max(processes - 1, 0)}")
+    job = fork.start("--workers 1", processes, literal=target == "launcher", FAULT=f"wait:7:{max(processes - 1, 0)}")
     rank, family = pid_in(job, fork.folder / "waiting"), job.family()
     if target == "all":
         job.signal_all(number)

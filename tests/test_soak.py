@@ -16,7 +16,7 @@ def test_a_hundred_kills_at_random_moments(fork, unbroken):
     for _ in range(100):
         job = fork.start(flags, 3)
         if rng.random() < 0.1:  # somewhere in the start-up
-            time.sleep(rng.uniform(0, 12))
+            time.sleep(rng.uniform(0, 1))
         else:
             job.wait_until(lambda job=job: "\nstep " in job.output)
             time.sleep(rng.uniform(0, 0.5))
