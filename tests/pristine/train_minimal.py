@@ -80,7 +80,7 @@ def lr_factor(cfg: TrainConfig, step: int) -> float:
 
 
 def forward(cfg: TrainConfig, net: Any, batch: Any, size: int, split: str) -> tuple[Tensor, Any, Record]:
-    uses_amp = cfg.device == "cuda" if cfg.amp == "auto" else cfg.amp != "off"
+    uses_amp = cfg.device.startswith("cuda") if cfg.amp == "auto" else cfg.amp != "off"
     with torch.autocast(cfg.device, torch.float16 if cfg.amp == "fp16" else torch.bfloat16, enabled=uses_amp):
         output = dict(net(batch))
     weight = output.pop("weight", size)  # of how many things the loss is the mean
@@ -137,7 +137,7 @@ def main(argv: list[str] | None = None) -> None:
         print(f"training on the CPU; --device {torch.accelerator.current_accelerator()} would use the accelerator")
     cfg.device = cfg.device.replace("auto", "cuda" if torch.cuda.is_available() else "cpu")
     if cfg.device != "cpu":
-        torch.accelerator.set_device_index(int(os.environ.get("LOCAL_RANK", 0)))
+        torch.accelerator.set_device_index(torch.device(cfg.device).index or int(os.environ.get("LOCAL_RANK", 0)))
     if WORLD_SIZE > 1 and not distributed.is_initialized():
         distributed.init_process_group(distributed.get_default_backend_for_device(cfg.device))
 
@@ -171,7 +171,7 @@ def main(argv: list[str] | None = None) -> None:
     config = {"train": asdict(cfg), "model": asdict(model_cfg), "data": asdict(data_cfg)}
     header = {"script": "train_minimal.py", "config": json.loads(json.dumps(config, default=str)), "info": info}
     newest = max(Path(cfg.out_dir).glob("checkpoints/step_*.pt"), default=None)
-    saved = torch.load(newest, "cpu", weights_only=True) if newest else header | {"step": 0}
+    saved: Record = torch.load(newest, "cpu", weights_only=True) if newest else header | {"step": 0}
     is_ours = "script" in saved and not any(Path(cfg.out_dir, name).exists() for name in ("train.lock", "config.json"))
     require(is_ours, f"{cfg.out_dir} holds a run of train.py; resume it with that, or give another --out-dir")
     changed = {k: v for part in config for k, v in saved["config"][part].items() if v != header["config"][part].get(k)}
