@@ -81,7 +81,7 @@ def lr_factor(cfg: TrainConfig, step: int) -> float:
 
 def forward(cfg: TrainConfig, net: Any, batch: Any, size: int, split: str) -> tuple[Tensor, Any, Record]:
     uses_amp = cfg.device.startswith("cuda") if cfg.amp == "auto" else cfg.amp != "off"
-    with torch.autocast(cfg.device, torch.float16 if cfg.amp == "fp16" else torch.bfloat16, enabled=uses_amp):
+    with torch.autocast(cfg.device, torch.half if cfg.amp == "fp16" else torch.bfloat16) if uses_amp else nullcontext():
         output = dict(net(batch))
     weight = output.pop("weight", size)  # of how many things the loss is the mean
     numbers = {k: v for k, v in output.items() if hasattr(v, "__float__") and (k == "loss" or not np.ndim(v))}
@@ -119,8 +119,7 @@ def validate(cfg: Any, step: int, model: nn.Module, weights: Record, val_sets: R
     for split, dataset in val_sets.items():
         for micro in range(0, len(dataset), cfg.micro_batch_size)[RANK::WORLD_SIZE]:  # each item counts once
             indices = range(len(dataset))[micro : micro + cfg.micro_batch_size]
-            _, _, metrics = forward(cfg, model, load(dataset, indices, place=-3 - micro), len(indices), split)
-            accum_log(log, metrics)
+            accum_log(log, forward(cfg, model, load(dataset, indices, place=-3 - micro), len(indices), split)[2])
     stem = Path(cfg.out_dir, f"samples/step_{step:08d}")
     sample = save_sample(model, load(shown, range(len(shown))[:8], place=-1), stem) if RANK == 0 else None
     model.train().load_state_dict(trained)
@@ -142,9 +141,8 @@ def main(argv: list[str] | None = None) -> None:
         distributed.init_process_group(distributed.get_default_backend_for_device(cfg.device))
 
     seed_all(cfg, -2)
-    train_set, val_set, info = build_datasets(data_cfg)
-    named_sets = val_set if isinstance(val_set, dict) else {"": val_set}
-    val_sets = {f"val/{name}".rstrip("/"): dataset for name, dataset in named_sets.items() if dataset is not None}
+    train_set, val, info = build_datasets(data_cfg)
+    val_sets = {f"val/{k}": val[k] for k in val} if isinstance(val, dict) else {"val": [] if val is None else val}
     for dataset in train_set, *val_sets.values():
         is_stream = isinstance(dataset, torch.utils.data.IterableDataset) or not hasattr(dataset, "__len__")
         require(not is_stream and not hasattr(dataset, "set_epoch"), "streams and set_epoch need train.py; run that")
@@ -161,6 +159,7 @@ def main(argv: list[str] | None = None) -> None:
     model = build_model(model_cfg, info).to(cfg.device)
     norms = [module for module in model.modules() if hasattr(module, "running_mean") and not module.training]
     frozen_norms = nn.ModuleList(norm for norm in norms if not any(p.requires_grad for p in norm.parameters()))
+    parameters = list(model.train().parameters())
     net: Any = torch.compile(model) if cfg.compile else model
     ddp = nn.parallel.DistributedDataParallel(net) if WORLD_SIZE > 1 else net
     optimizer = build_optimizer(model, model_cfg, cfg.lr, cfg.weight_decay)
@@ -196,9 +195,9 @@ def main(argv: list[str] | None = None) -> None:
     for step in tqdm(range(saved["step"] + 1, cfg.steps + 1), desc=cfg.out_dir, disable=RANK > 0):
         for group in optimizer.param_groups:
             group["lr"] = group.setdefault("peak_lr", group["lr"]) * lr_factor(cfg, step)
-        model.train().zero_grad()
-        frozen_norms.eval()
-        total_weight = torch.zeros((), device=cfg.device)
+        frozen_norms.eval()  # model.train() wakes them, after each validation too
+        model.zero_grad()
+        total_weight = 0.0
         for micro in micro_batches:
             places = range((step - 1) * cfg.batch_size, step * cfg.batch_size)[micro : micro + cfg.micro_batch_size]
             indices = [shuffled(place // len(train_set))[place % len(train_set)] for place in places]
@@ -207,12 +206,13 @@ def main(argv: list[str] | None = None) -> None:
                 scaler.scale(loss * (weight * WORLD_SIZE)).backward()  # DDP divides by WORLD_SIZE, but we want the sum
             total_weight += weight
             accum_log(log, metrics)  # add your own as {"train/x": Mean(value, weight)}; a plain value is summed
+        total = torch.as_tensor(total_weight, dtype=torch.float32, device=cfg.device)
         if WORLD_SIZE > 1:
-            distributed.all_reduce(total_weight)
+            distributed.all_reduce(total)
         scaler.unscale_(optimizer)
-        torch._foreach_div_([p.grad for p in model.parameters() if p.grad is not None], total_weight.clamp(min=1e-9))
+        torch._foreach_div_([p.grad for p in parameters if p.grad is not None], total.clamp(min=1e-9))
         seed_all(cfg, 2**31 + step)  # from here on, each .grad is the whole batch's, and all ranks draw alike
-        grad_norm = nn.utils.clip_grad_norm_(model.parameters(), cfg.max_grad_norm or torch.inf)
+        grad_norm = nn.utils.clip_grad_norm_(parameters, cfg.max_grad_norm or torch.inf)
         scaler.step(optimizer)
         scaler.update()
         ema.update(step)
@@ -223,7 +223,7 @@ def main(argv: list[str] | None = None) -> None:
             record = {"step": step, "lr": float(optimizer.param_groups[0]["lr"]), "grad_norm": float(grad_norm)}
             record |= reduce_log(log)  # over the ranks, and the steps since the last record
             log = {}
-            is_finite = np.isfinite(record["train/loss"]) and not any(p.isnan().any() for p in model.parameters())
+            is_finite = np.isfinite(record["train/loss"]) and not any(p.isnan().any() for p in parameters)
             require(is_finite, f"the loss or its gradient is not finite by step {step}; try a lower --lr")
             if "eval" in due:
                 record |= validate(cfg, step, model, ema.state_dict(), val_sets, load, shown)
