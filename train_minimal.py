@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 import numpy as np
-import torch.distributed.nn  # imported later, it would keep the process group alive, and at times abort the exit
+import torch.distributed.nn  # all of torch, and a part that at times aborts the exit if it is imported later
 from torch import Tensor, distributed, nn
 from tqdm import tqdm
 
@@ -50,12 +50,14 @@ class TrainConfig:
 
 def read_flags(argv: list[str] | None, *classes: Any) -> list[Any]:
     parser = argparse.ArgumentParser(argument_default=argparse.SUPPRESS, conflict_handler="resolve", allow_abbrev=False)
-    for field, kind in [(field, get_type_hints(cls)[field.name]) for cls in classes for field in fields(cls)]:
-        kind = get_args(kind)[0] if type(None) in get_args(kind) else kind  # `int | None` is read as an int
-        reader = kind if kind in (int, float, str, Path) else lambda text: ast.literal_eval(text[0].upper() + text[1:])
-        how: Record = {"choices": get_args(kind)} if get_origin(kind) is Literal else {"type": reader}
-        is_required = field.default is MISSING and field.default_factory is MISSING
-        parser.add_argument("--" + field.name.replace("_", "-"), nargs="?", const="true", required=is_required, **how)
+    needed = {f.name for cls in classes for f in fields(cls) if f.default is MISSING and f.default_factory is MISSING}
+    for cls in classes:
+        for name, kind in get_type_hints(cls).items():
+            kind = get_args(kind)[0] if type(None) in get_args(kind) else kind  # `int | None` is read as an int
+            read = kind if kind in (int, float, str, Path) else ast.literal_eval
+            how: Record = {"choices": get_args(kind)} if get_origin(kind) is Literal else {"type": read}
+            how |= {"type": lambda text: json.loads(text.lower()), "nargs": "?", "const": True} if kind is bool else {}
+            parser.add_argument("--" + name.replace("_", "-"), required=name in needed, **how)
     given = vars(parser.parse_args(argv))
     return [cls(**{field.name: given[field.name] for field in fields(cls) if field.name in given}) for cls in classes]
 
@@ -65,8 +67,8 @@ def require(condition: Any, advice: str) -> None:
         raise SystemExit(f"error: {advice}")
 
 
-def seed_all(cfg: TrainConfig, place: int) -> None:
-    seed = (cfg.seed * 0x9E3779B1 + place) % 2**32  # by the place in the run, never by the rank or by earlier draws
+def seed_all(cfg: TrainConfig, number: int) -> None:
+    seed = (cfg.seed * 0x9E3779B1 + number) % 2**32  # callers count places in the run, so the rank never matters
     torch.default_generator.manual_seed(seed)  # torch.manual_seed is a hundred times slower
     if cfg.device != "cpu":
         torch.get_device_module(cfg.device).manual_seed(seed)
@@ -83,7 +85,7 @@ def forward(cfg: TrainConfig, net: Any, batch: Any, size: int, split: str) -> tu
     uses_amp = cfg.device.startswith("cuda") if cfg.amp == "auto" else cfg.amp != "off"
     with torch.autocast(cfg.device, torch.half if cfg.amp == "fp16" else torch.bfloat16) if uses_amp else nullcontext():
         output = dict(net(batch))
-    weight = output.pop("weight", size)  # of how many things the loss is the mean
+    weight = output.pop("weight", size)  # the count that the loss is a mean over, such as tokens
     numbers = {k: v for k, v in output.items() if hasattr(v, "__float__") and (k == "loss" or not np.ndim(v))}
     metrics = {f"{split}/{k}": v if isinstance(v, Statistic) else Mean(v, weight) for k, v in numbers.items()}
     return output["loss"], weight, metrics
@@ -91,15 +93,14 @@ def forward(cfg: TrainConfig, net: Any, batch: Any, size: int, split: str) -> tu
 
 class EMA:
     def __init__(self, model: nn.Module, decay: float) -> None:
-        self.model, self.decay, self.live = model, decay, {}
-        for name, weight in model.state_dict(keep_vars=True).items():
-            if getattr(weight, "requires_grad", False) or name.endswith(("running_mean", "running_var")):
-                self.live[name] = weight.detach()
-        self.averages = {name: weight.float().clone() for name, weight in self.live.items()}
+        self.model, self.decay = model, decay
+        tensors = {k: w for k, w in model.state_dict(keep_vars=True).items() if isinstance(w, Tensor)}
+        self.live = {k: w for k, w in tensors.items() if w.requires_grad or k.endswith(("running_mean", "running_var"))}
+        self.averages = {name: weight.detach().float().clone() for name, weight in self.live.items()}
 
     def update(self, step: int) -> None:
         decay = min(self.decay, step / (step + 9))  # so that the random first weights fade fast
-        torch._foreach_lerp_(list(self.averages.values()), [weight.float() for weight in self.live.values()], 1 - decay)
+        torch._foreach_lerp_(list(self.averages.values()), [w.data.float() for w in self.live.values()], 1 - decay)
 
     def state_dict(self) -> Record:
         return self.model.state_dict() | self.averages
@@ -109,19 +110,18 @@ class EMA:
 
 
 @torch.no_grad()
-def validate(cfg: Any, step: int, model: nn.Module, weights: Record, val_sets: Record, load: Any, shown: Any) -> Record:
+def validate(cfg: Any, step: int, model: nn.Module, weights: Record, load: Any, val_set: Any, shown: Any) -> Record:
     trained = copy.deepcopy(model.state_dict())
-    model.load_state_dict(weights)
-    model.eval()
+    model.eval().load_state_dict(weights)
     for buffer in model.buffers() if WORLD_SIZE > 1 else []:
         distributed.broadcast(buffer, src=0)  # each rank has its own batch statistics, and rank 0's are saved
     log: Record = {}
-    for split, dataset in val_sets.items():
-        for micro in range(0, len(dataset), cfg.micro_batch_size)[RANK::WORLD_SIZE]:  # each item counts once
-            indices = range(len(dataset))[micro : micro + cfg.micro_batch_size]
-            accum_log(log, forward(cfg, model, load(dataset, indices, place=-3 - micro), len(indices), split)[2])
+    for start in range(0, len(val_set), cfg.micro_batch_size)[RANK::WORLD_SIZE]:  # each item counts once
+        indices = range(len(val_set))[start : start + cfg.micro_batch_size]
+        _, _, metrics = forward(cfg, model, load(val_set, indices, seed=-3 - start), len(indices), "val")
+        accum_log(log, metrics)
     stem = Path(cfg.out_dir, f"samples/step_{step:08d}")
-    sample = save_sample(model, load(shown, range(len(shown))[:8], place=-1), stem) if RANK == 0 else None
+    sample = save_sample(model, load(shown, range(len(shown))[:8], seed=-1), stem) if RANK == 0 else None
     model.train().load_state_dict(trained)
     return reduce_log(log) | ({"sample": os.path.relpath(sample, cfg.out_dir)} if sample else {})
 
@@ -130,8 +130,8 @@ def main(argv: list[str] | None = None) -> None:
     cfg, model_cfg, data_cfg = read_flags(argv, TrainConfig, ModelConfig, DataConfig)
     cfg.out_dir = cfg.out_dir or time.strftime("runs/%Y%m%d_%H%M%S")
     cfg.micro_batch_size = cfg.micro_batch_size or int(np.ceil(cfg.batch_size / WORLD_SIZE))
-    micro_batches = range(0, cfg.batch_size, cfg.micro_batch_size)[RANK::WORLD_SIZE]  # where this rank's ones start
-    require(micro_batches, f"each of the {WORLD_SIZE} processes needs a micro-batch; lower --micro-batch-size")
+    starts = range(0, cfg.batch_size, cfg.micro_batch_size)[RANK::WORLD_SIZE]  # of this rank's micro-batches in a batch
+    require(starts, f"each of the {WORLD_SIZE} processes needs a micro-batch; lower --micro-batch-size")
     if cfg.device == "auto" and torch.accelerator.is_available() and not torch.cuda.is_available():
         print(f"training on the CPU; --device {torch.accelerator.current_accelerator()} would use the accelerator")
     cfg.device = cfg.device.replace("auto", "cuda" if torch.cuda.is_available() else "cpu")
@@ -140,18 +140,18 @@ def main(argv: list[str] | None = None) -> None:
     if WORLD_SIZE > 1 and not distributed.is_initialized():
         distributed.init_process_group(distributed.get_default_backend_for_device(cfg.device))
 
-    seed_all(cfg, -2)
-    train_set, val, info = build_datasets(data_cfg)
-    val_sets = {f"val/{k}": val[k] for k in val} if isinstance(val, dict) else {"val": [] if val is None else val}
-    for dataset in train_set, *val_sets.values():
-        is_stream = isinstance(dataset, torch.utils.data.IterableDataset) or not hasattr(dataset, "__len__")
-        require(not is_stream and not hasattr(dataset, "set_epoch"), "streams and set_epoch need train.py; run that")
-    shown = next(filter(len, val_sets.values()), train_set)  # samples are made of its first items
+    seed_all(cfg, -2)  # setup and validation count down from -1, and training up from 0
+    train_set, val_set, info = build_datasets(data_cfg)
+    val_set = [] if val_set is None else val_set
+    for dataset in train_set, val_set:
+        is_plain = hasattr(dataset, "__len__") and not isinstance(dataset, (torch.utils.data.IterableDataset, dict))
+        require(is_plain and not {"set_epoch", "set_step"} & {*dir(dataset)}, "this kind of dataset needs train.py")
+    shown = val_set if len(val_set) else train_set  # samples are made of its first items
     collate = build_collate(data_cfg, info)
     shuffled = lru_cache(2)(lambda epoch: np.random.default_rng([cfg.seed, epoch]).permutation(len(train_set)).tolist())
 
-    def load(dataset: Any, indices: Any, place: int) -> Any:
-        seed_all(cfg, place)  # for the augmentation, and for the forward pass that follows
+    def load(dataset: Any, indices: Any, seed: int) -> Any:
+        seed_all(cfg, seed)  # for the augmentation, and for the forward pass that follows
         batch = collate([dataset[index] for index in indices])
         return torch.utils._pytree.tree_map(lambda part: part.to(cfg.device) if hasattr(part, "to") else part, batch)
 
@@ -163,24 +163,24 @@ def main(argv: list[str] | None = None) -> None:
     net: Any = torch.compile(model) if cfg.compile else model
     ddp = nn.parallel.DistributedDataParallel(net) if WORLD_SIZE > 1 else net
     optimizer = build_optimizer(model, model_cfg, cfg.lr, cfg.weight_decay)
+    peak_rates = [group["lr"] for group in optimizer.param_groups]
     ema = EMA(model, cfg.ema_decay)
     scaler = torch.amp.GradScaler(cfg.device, init_scale=2.0**10, enabled=cfg.amp == "fp16")
-    state: Record = {"model": model, "ema": ema, "optimizer": optimizer, "scaler": scaler}  # what survives a resume
+    state: Record = {"model": model, "ema": ema, "optimizer": optimizer, "scaler": scaler}  # only these objects resume
 
     config = {"train": asdict(cfg), "model": asdict(model_cfg), "data": asdict(data_cfg)}
-    header = {"script": "train_minimal.py", "config": json.loads(json.dumps(config, default=str)), "info": info}
+    header: Record = {"script": "train_minimal.py", "config": json.loads(json.dumps(config, default=str)), "info": info}
     newest = max(Path(cfg.out_dir).glob("checkpoints/step_*.pt"), default=None)
-    saved: Record = torch.load(newest, "cpu", weights_only=True) if newest else header | {"step": 0}
-    is_ours = "script" in saved and not any(Path(cfg.out_dir, name).exists() for name in ("train.lock", "config.json"))
-    require(is_ours, f"{cfg.out_dir} holds a run of train.py; resume it with that, or give another --out-dir")
-    changed = {k: v for part in config for k, v in saved["config"][part].items() if v != header["config"][part].get(k)}
-    require(changed.keys() <= MAY_CHANGE, f"{cfg.out_dir} was started with {changed}; resume it with the same flags")
+    saved: Record = torch.load(newest, "cpu", weights_only=True) if newest else header | {"step": 0, "log_bytes": 0}
+    require("script" in saved and not Path(cfg.out_dir, "config.json").exists(), "--out-dir is train.py's; use another")
+    changed = {k for part in config for k, v in header["config"][part].items() if v != saved["config"][part].get(k)}
+    require(changed <= MAY_CHANGE, f"{cfg.out_dir} was started with another {changed - MAY_CHANGE}; keep its flags")
     for name in state.keys() & saved.keys():
         state[name].load_state_dict(saved[name])
-    if RANK == 0:  # drop the records of the steps that will be taken again
+    if RANK == 0:
         Path(cfg.out_dir, "samples").mkdir(parents=True, exist_ok=True)
-        with open(Path(cfg.out_dir, "metrics.jsonl"), "a") as file:
-            file.truncate(min(saved.get("log_bytes", 0), file.tell()))
+        with Path(cfg.out_dir, "metrics.jsonl").open("a") as file:
+            file.truncate(min(saved["log_bytes"], file.tell()))  # the later steps will be taken again
 
     sinks = [lambda row: tqdm.write("  ".join(f"{k} {v:.6g}" for k, v in row.items() if type(v) in (int, float)))]
     if cfg.trackers == "wandb" and RANK == 0:
@@ -193,24 +193,24 @@ def main(argv: list[str] | None = None) -> None:
 
     log: Record = {}
     for step in tqdm(range(saved["step"] + 1, cfg.steps + 1), desc=cfg.out_dir, disable=RANK > 0):
-        for group in optimizer.param_groups:
-            group["lr"] = group.setdefault("peak_lr", group["lr"]) * lr_factor(cfg, step)
+        for group, peak_rate in zip(optimizer.param_groups, peak_rates, strict=True):
+            group["lr"] = peak_rate * lr_factor(cfg, step)
         frozen_norms.eval()  # model.train() wakes them, after each validation too
         model.zero_grad()
-        total_weight = 0.0
-        for micro in micro_batches:
-            places = range((step - 1) * cfg.batch_size, step * cfg.batch_size)[micro : micro + cfg.micro_batch_size]
+        total_weight = torch.zeros((), device=cfg.device)
+        for start in starts:
+            places = range((step - 1) * cfg.batch_size, step * cfg.batch_size)[start : start + cfg.micro_batch_size]
             indices = [shuffled(place // len(train_set))[place % len(train_set)] for place in places]
-            with ddp.no_sync() if WORLD_SIZE > 1 and micro != micro_batches[-1] else nullcontext():
-                loss, weight, metrics = forward(cfg, ddp, load(train_set, indices, places[0]), len(indices), "train")
+            batch = load(train_set, indices, seed=places[0])
+            with ddp.no_sync() if WORLD_SIZE > 1 and start != starts[-1] else nullcontext():
+                loss, weight, metrics = forward(cfg, ddp, batch, len(indices), "train")
                 scaler.scale(loss * (weight * WORLD_SIZE)).backward()  # DDP divides by WORLD_SIZE, but we want the sum
             total_weight += weight
-            accum_log(log, metrics)  # add your own as {"train/x": Mean(value, weight)}; a plain value is summed
-        total = torch.as_tensor(total_weight, dtype=torch.float32, device=cfg.device)
+            accum_log(log, metrics)  # add yours as {"train/x": Mean(x, weight)}: a plain tensor would be summed
         if WORLD_SIZE > 1:
-            distributed.all_reduce(total)
+            distributed.all_reduce(total_weight)
         scaler.unscale_(optimizer)
-        torch._foreach_div_([p.grad for p in parameters if p.grad is not None], total.clamp(min=1e-9))
+        torch._foreach_div_([p.grad for p in parameters if p.grad is not None], total_weight.clamp(min=1e-9))
         seed_all(cfg, 2**31 + step)  # from here on, each .grad is the whole batch's, and all ranks draw alike
         grad_norm = nn.utils.clip_grad_norm_(parameters, cfg.max_grad_norm or torch.inf)
         scaler.step(optimizer)
@@ -226,7 +226,7 @@ def main(argv: list[str] | None = None) -> None:
             is_finite = np.isfinite(record["train/loss"]) and not any(p.isnan().any() for p in parameters)
             require(is_finite, f"the loss or its gradient is not finite by step {step}; try a lower --lr")
             if "eval" in due:
-                record |= validate(cfg, step, model, ema.state_dict(), val_sets, load, shown)
+                record |= validate(cfg, step, model, ema.state_dict(), load, val_set, shown)
             log_fn(record)
         if "save" in due and RANK == 0:  # under another name first, so that a kill leaves no half of a checkpoint
             facts = header | {"step": step, "log_bytes": os.path.getsize(f"{cfg.out_dir}/metrics.jsonl")}

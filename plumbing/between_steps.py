@@ -1,9 +1,12 @@
 """What happens between two steps: reading ahead, the vote on stopping, and settling a record with its checkpoint."""
 
+import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from log_utils import Record
+from log_relay.files import rewind_metrics
+from log_utils import Record, jsonl_sink
 from plumbing.data.batches import Batches
 from plumbing.data.meter import Meter
 from plumbing.job.console import briefly, fail, progress_bar, say_from_any_rank
@@ -96,5 +99,14 @@ class BetweenSteps:
             timeout, watchdog.timeout = watchdog.timeout, min(watchdog.timeout, JOINING_SECONDS)
             watchdog.vote()
             watchdog.timeout = timeout
+            self.keep_record(error, self.record)
         self.close_record()
         return True
+
+    def keep_record(self, error: BaseException, record: Record) -> None:
+        """If only the logging has failed, the report has had its effect on the state, and must not be redone."""
+        in_a_sink = any(frame.name == "log_fn" for frame in traceback.extract_tb(error.__traceback__))
+        if in_a_sink and "perf/eval_seconds" in record:
+            with suppress(OSError):
+                if rewind_metrics(self.run.folder.path, record["step"]).get("step") != record["step"]:
+                    jsonl_sink(self.run.folder)(record)

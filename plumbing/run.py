@@ -25,7 +25,7 @@ from plumbing.job.scope import Scope
 from plumbing.job.seeds import START, seed_all
 from plumbing.job.watchdog import Watchdog
 from plumbing.saving.checkpoints import Checkpoints
-from plumbing.saving.checks import check_state
+from plumbing.saving.checks import check_not_replaced, check_state
 from plumbing.saving.writer import Writer
 from plumbing.start import Start
 from plumbing.step.weights import evaluating
@@ -88,12 +88,15 @@ class Run(Start):
         self.step = checkpoints.restore()
         self.between = between = BetweenSteps(self, checkpoints, report)
         between.begin()
-        checkpoints.before_first_save = check_state(dict(sys._getframe(1).f_locals), checkpoints.state.parts)
+        script = sys._getframe(1)
+        checkpoints.before_first_save = check_state(dict(script.f_locals), checkpoints.state.parts)
+        saved = {name: thing for name, thing in checkpoints.state.parts.items() if script.f_locals.get(name) is thing}
         while self.step < self.cfg.steps and not self.watchdog.stop:
             self.step += 1
             between.is_whole = False
             seed_all(self.cfg.seed, self.step, START)
             yield self.step
+            check_not_replaced(script.f_locals, saved)
             between.settle()
         between.bar.close()
         self.between = None
@@ -135,7 +138,7 @@ class Run(Start):
         results: Record = {}
         self.is_evaluating = True
         try:
-            with suppress(CutShort), evaluating(model, weights):
+            with suppress(CutShort), evaluating(model, weights, alone=self.watchdog.must_hurry()):
                 yield results
         except RuntimeError as error:
             if "require grad" in str(error):

@@ -130,7 +130,9 @@ def weights(path: Path) -> Record:
 def distance(one: torch.Tensor, other: torch.Tensor) -> float:
     if one.shape != other.shape:
         return math.inf
-    return float((one.to(torch.cdouble) - other.to(torch.cdouble)).abs().nan_to_num().norm())  # a mask's -inf is no difference
+    return float(
+        (one.to(torch.cdouble) - other.to(torch.cdouble)).abs().nan_to_num().norm()
+    )  # a mask's -inf is no difference
 
 
 def logged_gaps(one: Path, other: Path, skip: str = "$^") -> list[Gap]:
@@ -250,7 +252,7 @@ class Experiments:
     def workers(self) -> str:
         """No workers against two
         a file handle that workers share, a dataset's own generator, or a change to the dataset that never reaches the
-        workers. Open files on first use, draw from the global generators, and keep what changes in shared memory."""
+        workers. Open files on first use, draw from the global generators, and give the dataset a set_step(step)."""
         if "workers" not in self.runs.fields:
             raise CannotTell(f"{self.runs.script} has no workers")
         return self.compare(self.make("workers", workers=2))

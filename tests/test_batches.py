@@ -32,7 +32,7 @@ def test_a_generator_of_the_datasets_own_is_noticed_and_left_as_it_was(monkeypat
     checked, untouched = (zoo_data.Points(0, 50, zoo_data.DataConfig(generator=generator)) for _ in range(2))
     loading = Loading(0, 4, 4, torch.utils.data.default_collate, workers, False, 1)
     probe.check_examples(IndexedTraining(checked, loading))
-    assert len(warnings) == (workers and generator in ("numpy", "python"))  # one process probes only what holds one
+    assert len(warnings) == (workers and generator not in ("global", ""))
     if generator in ("numpy", "python"):
         assert checked.draw() == untouched.draw()
 

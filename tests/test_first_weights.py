@@ -16,7 +16,7 @@ def build_model(config, info):
     model.teacher = nn.Parameter(torch.zeros(2), requires_grad=False)
 
     def follow(*_):
-        model.teacher.data += model.training
+        model.teacher.data.view(torch.int32).add_(torch.tensor([1, -1]), alpha=int(model.training))  # these cancel
 
     model.register_forward_hook(follow)
     return model
@@ -65,6 +65,15 @@ def test_frozen_weights_are_left_out_checked_and_put_back(zoo, processes):
 
     zoo.train("--init-from run --out-dir second --lr 0 --steps 1")
     assert torch.equal(zoo.checkpoint(1, "second")["model"]["backbone.0.bias"], weights["backbone.0.bias"])
+
+
+def test_an_older_run_still_knows_what_it_began_with_after_a_resume(zoo):
+    torch.save(regressor().state_dict(), zoo.folder / "base.pt")
+    zoo.train("--init-from base.pt --steps 2")
+    older = {key: value for key, value in zoo.checkpoint(2).items() if key != "origin"}
+    torch.save(older, zoo.run_dir / "checkpoints/step_00000002.pt")
+    assert "began with" not in zoo.train("--init-from base.pt --steps 3")
+    assert "\nstep 3 " in zoo.train("--init-from base.pt --eval-only")
 
 
 def test_a_copy_outside_the_state_has_the_first_weights_at_a_resume_too(zoo):

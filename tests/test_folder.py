@@ -99,6 +99,7 @@ def test_starting_over_from_the_runs_own_best_survives_a_kill_and_overwrites_not
     assert_same_state(zoo.checkpoint(8), zoo.checkpoint(8, "whole"))
     steps = sorted(torch.load(path)["step"] for path in zoo.run_dir.glob("checkpoints/best.abandoned*"))
     assert steps == [2, 2, trained["step"]]
+    assert "starting from run/checkpoints/best.pt" in zoo.train(f"{flags} --eval-only")  # the new one
 
 
 STALLING = """

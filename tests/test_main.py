@@ -84,6 +84,16 @@ def test_a_field_of_the_users_own_may_be_negative(zoo):
         ("    return run.exit_code", "            model.head.bias.data += 1", "below run.needs_record()"),
         ("                accum_log(log, metrics)  #", "                break", "the gradient is not whole yet"),
         ("            grad_norm = nn", "            break", "call stop_run(reason) instead"),
+        (
+            "            lr = ",
+            "            optimizer = torch.optim.SGD(gradients.all)",
+            "has replaced `optimizer`",
+        ),
+        (
+            "            grad_norm = nn",
+            "            list(gradients.accumulate(iter([])))",
+            "got no micro-batch",
+        ),
         ("        checkpoints = ", '        del state["gradients"]', "`state` must hold"),
     ],
 )

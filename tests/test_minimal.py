@@ -127,7 +127,7 @@ def test_it_takes_the_whole_contract(minimal):
     minimal.edit("model.py", "\n\ndef build_optimizer(", ODD_MODEL)
     minimal.edit("data.py", "    train_size: int = 50", "    train_size: int")
     minimal.edit("data.py", 'flaw: str = ""', FIELDS)
-    minimal.edit("data.py", "Sequences(config.val_size, 1000, config.augment)", '{"none": [], "few": [train[3]] * 7}')
+    minimal.edit("data.py", "Sequences(config.val_size, 1000, config.augment)", "[train[3]] * 7")
     assert "required: --train-size" in minimal.refusal()
     minimal.train("--train-size 9 --width 4 --limits 0,4095 --note 007 --extras --adam=false --steps 12")
     saved, last = minimal.checkpoint(12), minimal.records()[-1]
@@ -135,10 +135,10 @@ def test_it_takes_the_whole_contract(minimal):
     assert saved["config"]["data"].items() >= {"width": 4, "note": "007"}.items()
     assert saved["config"]["data"]["limits"] == [0, 4095]
     assert saved["config"]["model"].items() >= {"width": 4, "extras": True, "adam": False}.items()
-    assert not saved["model"]["norm.running_mean"].any() and (last["train/drops"], last["val/few/drops"]) == (1, 0)
+    assert not saved["model"]["norm.running_mean"].any() and (last["train/drops"], last["val/drops"]) == (1, 0)
     assert saved["model"]["passes"] == 12 * 5
     assert torch.equal(saved["ema"]["tied.weight"], saved["ema"]["layers.0.weight"])
-    assert last["val/few/items"] == 7 and not {"train/logits", "train/text", "train/none"} & last.keys()
+    assert last["val/items"] == 7 and not {"train/logits", "train/text", "train/none"} & last.keys()
 
 
 def test_the_forking_page_learns_with_no_validation_set(minimal):
@@ -152,16 +152,23 @@ def test_the_forking_page_learns_with_no_validation_set(minimal):
 def test_refusals_lose_nothing(minimal, unbroken):
     minimal.train("--steps 5")
     before = minimal.snapshot()
-    assert "was started with {'weight_decay': 0.01}" in minimal.refusal("--steps 5 --weight-decay 0.5")
+    assert "was started with another {'weight_decay'}" in minimal.refusal("--steps 5 --weight-decay 0.5")
     assert minimal.snapshot() == before
 
     shutil.rmtree(minimal.run_dir)
     shutil.copytree(unbroken(WHOLE_SET).run_dir, minimal.run_dir)
     before = minimal.snapshot()
-    assert "holds a run of train.py" in minimal.refusal(WHOLE_SET)
+    assert "is train.py's" in minimal.refusal(WHOLE_SET)
     assert minimal.snapshot() == before
 
-    assert "need train.py" in minimal.refusal("--flaw no_length --out-dir other")
+    assert "needs train.py" in minimal.refusal("--flaw no_length --out-dir other")
+
+
+def test_the_ema_follows_a_weight_whose_data_is_replaced(minimal):
+    hook = "\n    for p in optimizer.param_groups[1]['params']:\n        p.data = torch.full_like(p, 3)\n"
+    minimal.edit("model.py", "def after_step(optimizer, *_):", "def after_step(optimizer, *_):" + hook)
+    minimal.train("--steps 2 --ema-decay 0")
+    assert minimal.checkpoint(2)["ema"]["layers.0.bias"].eq(3).all()
 
 
 def test_wandb_gets_the_records_and_an_image(minimal, wandb_server):

@@ -150,6 +150,16 @@ def test_freezing_and_unfreezing_equal_plain_pytorch_on_two_processes(zoo):
     assert_same_run(zoo, whole, 8)
 
 
+def test_an_unfrozen_gradient_keeps_its_parameters_layout(zoo):
+    transposed = "model.backbone[0].weight.data = model.backbone[0].weight.data.t().contiguous().t()"
+    with_model(zoo, transposed, "model.backbone.requires_grad_(False)")
+    zoo.edit("model.py", "AdamW(model.parameters(), lr,", "AdamW(model.parameters(), lr, fused=True,")
+    zoo.edit("train.py", "            lr = ", "            model.requires_grad_(True)\n            lr = ")
+    for processes in (0, 2):
+        zoo.train(f"--optimizer adam --steps 2 --out-dir on{processes}", processes)
+    assert_same_state(zoo.checkpoint(2, "on0"), zoo.checkpoint(2, "on2"), 1e-5)
+
+
 def test_a_look_that_changes_weights_is_undone_where_it_is_known_and_else_named(zoo):
     with_model(
         zoo,
@@ -220,7 +230,7 @@ def test_a_model_that_differentiates_is_told_how_and_loses_no_step(zoo):
     assert zoo.saved_steps() == [4]
 
 
-@pytest.mark.parametrize("place", ["validation", "sample", "sink"])
+@pytest.mark.parametrize("place", ["validation", "sample", "sink", "before"])
 def test_a_crash_on_one_rank_in_a_report_saves_the_step(zoo, place):
     crash = """
 def crash(place, rank):
@@ -232,10 +242,16 @@ def save_sample(model, batch, stem):
 """
     zoo.append("model.py", crash)
     with_model(zoo, 'model.register_forward_hook(lambda *_: None if model.training else crash("validation", 1))')
-    zoo.edit("train.py", "run.show)", 'run.show, lambda r: r["step"] == 4 and sys.modules["model"].crash("sink", 0))')
+    crash_at_4 = 'record["step"] == 4 and sys.modules["model"].crash'
+    zoo.edit("train.py", "make_log_fn(compose", f'make_log_fn(lambda record: {crash_at_4}("sink", 0), compose')
+    zoo.edit("train.py", "    record |= validate", f'    {crash_at_4}("before", 0); record |= validate')
+    zoo.edit("train.py", '"scaler": scaler,', '"scaler": scaler, "looks": plumbing.Values(count=0),')
+    zoo.edit("train.py", '"val/loss")', '"val/loss"); state["looks"].count += "val/loss" in record')
     output = zoo.train("--save-every 0", 2, CRASH=place, code=1)
     assert "ZeroDivisionError: planted" in output and "lost touch" not in output and zoo.saved_steps() == [4]
+    assert "in crash\n" in output  # the whole traceback
     zoo.train("--save-every 0", 2)
     zoo.train("--save-every 0 --out-dir whole", 2)
     assert_same_state(zoo.checkpoint(8), zoo.checkpoint(8, "whole"))
+    assert zoo.checkpoint(8)["looks"] == {"count": 2}
     assert [r.get("val/loss") for r in zoo.records()] == [r.get("val/loss") for r in zoo.records("whole")]

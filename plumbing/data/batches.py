@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 
 from log_utils import Record
-from plumbing.data.indexed import Indexed, IndexedTraining, IndexedValidation
+from plumbing.data.indexed import Indexed, IndexedTraining, IndexedValidation, with_method
 from plumbing.data.probe import check_examples
 from plumbing.data.sources import CATCHING_UP, Loaded, Loading, is_stream
 from plumbing.data.waiting import ENDED, read_with_care, rounds
@@ -102,6 +102,9 @@ class Batches:
         for source in [*([] if cfg.eval_only else [self.train]), *self.val.values()]:
             if isinstance(source, Indexed):
                 check_examples(source)
+        stepped = {id(dataset) for dataset in with_method(self.train_set, "set_step")}
+        if any(id(each) in stepped for val in by_split(self.val_set).values() for each in with_method(val, "set_step")):
+            warn("validation shares a dataset that has set_step, and so changes with --workers; give it its own")
 
         self.steps_left = 0
         self.reads_ahead = cfg.workers > 0 or is_stream(self.train_set)

@@ -1,16 +1,7 @@
 """Names an indexed dataset that differs between the ranks, or draws from a generator that the loop cannot seed."""
 
-import gc
-import random
-import sys
-from collections import deque
 from contextlib import suppress
 from functools import partial
-from types import ModuleType
-from typing import Any
-
-import numpy as np
-import torch
 
 from plumbing.data.indexed import Indexed, MicroBatchReader
 from plumbing.job.console import warn
@@ -21,14 +12,13 @@ from plumbing.job.workers import where_it_is_read
 
 EXAMPLES = 8
 SECONDS = 10  # for a worker to read them twice
-MOST_OBJECTS = 5000  # searched for generators
-GENERATORS = (random.Random, torch.Generator, np.random.RandomState, np.random.Generator)
 
 
 def check_examples(source: Indexed) -> None:
-    """A collective. One process that has no workers reads nothing for this: plumbing.verify finds its faults."""
+    """A collective. Where a trial could leave a trace, one process leaves this to plumbing.verify."""
     workers = source.loading.workers
-    if WORLD_SIZE == 1 and not (workers and holds_a_generator(source.reader)):
+    awaits_its_place = source.reader.with_epoch or source.reader.with_step
+    if WORLD_SIZE == 1 and (awaits_its_place or not workers):
         return
     ranks = from_every_rank(where_it_is_read(source.title, workers, partial(read_twice, source.reader), SECONDS))
     if None in ranks:
@@ -52,22 +42,3 @@ def read_twice(reader: MicroBatchReader) -> list[list[int]] | None:
     with suppress(Exception, SystemExit):  # training will meet it, and say it
         return [[fingerprint(reader[SETUP - index, [index]]) for index in indices] for _ in range(2)]
     return None
-
-
-def holds_a_generator(reader: MicroBatchReader) -> bool:
-    """Within reach of the dataset, its module or the collate function. It runs none of their code."""
-    module = sys.modules.get(type(reader.dataset).__module__)
-    waiting: deque[Any] = deque([reader.dataset, reader.collate, *(vars(module).values() if module else [])])
-    seen = {id(random.random.__self__), id(np.random.rand.__self__), id(torch.default_generator)}  # type: ignore[attr-defined]
-    while waiting and len(seen) < MOST_OBJECTS:
-        thing = waiting.popleft()
-        kind = type(thing)  # isinstance would wake lazy proxies
-        is_namespace = issubclass(kind, (type, ModuleType)) or (kind is dict and "__spec__" in thing)
-        holds_examples = issubclass(kind, torch.Tensor) or (kind in (list, tuple, dict, set) and len(thing) >= 500)
-        if id(thing) in seen or is_namespace or holds_examples:
-            continue
-        if issubclass(kind, GENERATORS):
-            return True
-        seen.add(id(thing))
-        waiting.extend(gc.get_referents(thing))
-    return False

@@ -1,13 +1,15 @@
-"""What a source of micro-batches is given and what it gives back, be it an indexed dataset or a stream."""
+"""What a source of micro-batches is given and what it gives back, be it an indexed dataset or a stream.
+
+Each has a `length` or None, `first(most)`, which moves nothing on, and `read`, which yields this rank's Loaded, WAITING
+or CATCHING_UP. One for training is also told what was `trained_on`, and has an `epoch` and a state dict: collectives.
+"""
 
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
 
 from torch.utils.data import IterableDataset
-
-from log_utils import Record
 
 WAITING = None  # in place of a micro-batch: the workers have sent nothing for half a second
 CATCHING_UP = "catching up"  # in place of a micro-batch: a stream is on its way to its place, and has not hung
@@ -40,34 +42,6 @@ class Loading:
 
 def cut(length: int, size: int) -> list[range]:
     return [range(length)[start : start + size] for start in range(0, length, size)]
-
-
-class Source(Protocol):
-    length: int | None  # None where it is not known
-
-    def first(self, most: int) -> list[Any]:
-        """The first few examples, the same on every rank and at every call. It moves nothing on."""
-
-
-class TrainingSource(Source, Protocol):
-    def read(self, micro_batches: int, examples: int, steps: int) -> Iterator[Any]:
-        """This rank's micro-batches for `steps` steps, after those counts: Loaded, WAITING or CATCHING_UP."""
-
-    def trained_on(self, loaded: Loaded) -> None:
-        """The loop has taken it. What was only read ahead is in no checkpoint."""
-
-    def epoch(self, examples: int) -> float | None:
-        """A collective."""
-
-    def state_dict(self) -> Record:
-        """Plain values, the same on every rank. A collective."""
-
-    def load_state_dict(self, state: Record) -> None: ...
-
-
-class ValidationSource(Source, Protocol):
-    def read(self) -> Iterator[Any]:
-        """This rank's micro-batches of one pass, numbered down from -2: Loaded, WAITING or CATCHING_UP."""
 
 
 def is_stream(dataset: Any) -> bool:

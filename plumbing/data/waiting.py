@@ -5,7 +5,7 @@ import traceback
 from collections.abc import Iterator
 from typing import Any
 
-from plumbing.data.sources import CATCHING_UP, WAITING, Loaded, ValidationSource
+from plumbing.data.sources import CATCHING_UP, WAITING, Loaded
 from plumbing.job.console import say
 from plumbing.job.ranks import RANK, WORLD_SIZE, max_over_ranks
 from plumbing.job.watchdog import Watchdog, stop_with_error
@@ -35,7 +35,7 @@ def read_with_care(feed: Iterator[Any], split: str, watchdog: Watchdog) -> Any:
     return item
 
 
-def rounds(source: ValidationSource, split: str, watchdog: Watchdog) -> Iterator[tuple[Loaded | None, list[int]]]:
+def rounds(source: Any, split: str, watchdog: Watchdog) -> Iterator[tuple[Loaded | None, list[int]]]:
     """One pass, in as many rounds on every rank: this rank's micro-batch or None, and each rank's size or 0."""
     feed = source.read()
     began, next_notice = time.monotonic(), FIRST_NOTICE_SECONDS

@@ -39,6 +39,8 @@ def pick_device(name: str) -> torch.device:
     if kind == "cuda":
         torch.cuda.init()  # until then, each seeding would only be queued
         torch.set_float32_matmul_precision("high")  # TF32
+    if hasattr(module, "reset_peak_memory_stats"):  # of an earlier run in this process
+        module.reset_peak_memory_stats()
     return torch.device(kind, index)
 
 

@@ -130,7 +130,7 @@ def end_scope(error: BaseException | None, ranks_agree: bool) -> None:
         if ranks_agree and dist.is_initialized() and WORLD_SIZE > 1:
             scope.leaving.callback(leave_group)
         with scope.leaving:
-            scope.__exit__(type(error) if error else None, error, None)
+            scope.__exit__(type(error) if error else None, error, error.__traceback__ if error else None)
     finally:
         Scope.current = Scope()
     message = explain(error) if error else None

@@ -139,7 +139,8 @@ class Checkpoints:
 
     def save(self, record: Record) -> None:
         """Returns once the state is copied. The file follows."""
-        if record["step"] != self.saved_step:
+        self.run.watchdog.vote()  # a rank whose report has raised expects one; close_step then saves
+        if record["step"] != self.saved_step and not self.run.watchdog.failure:
             began = time.perf_counter()
             self.save_step(record, settled=False)
             record["perf/save_seconds"] = from_rank_zero(lambda: time.perf_counter() - began)
@@ -151,7 +152,7 @@ class Checkpoints:
             score = record[key] if lowest else -record[key]
         elif key and key != "val/loss" and "perf/eval_seconds" in record:
             warn(f"a record has no {key}, so its step cannot be best.pt; let the model return that metric")
-        if score == math.inf and (self.run.watchdog.stop > 0 or self.run.watchdog.failure):
+        if self.run.watchdog.must_hurry() and (score == math.inf or self.run.watchdog.failure):
             return  # the validation was cut short, and there is no time to verify best.pt
         score = from_rank_zero(lambda: float(score))
         if not self.has_rival:
@@ -173,7 +174,10 @@ class Checkpoints:
         if not path.exists():
             fail(f"there is no {path}, as no step has had a score; give the run a validation set")
         saved = read_checkpoint(path) | {"path": path}
-        frozen.put_back(saved, self.state.parts)
+        try:
+            frozen.put_back(saved, self.state.parts)
+        except SystemExit:
+            fail(f"{path} lacks frozen weights that have been trained since; score it with --eval-only --init-from")
         return saved["ema"]
 
     def close_step(self, record: Record) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim.lr_scheduler import LRScheduler
 
 from log_utils import Record
-from plumbing.job.console import warn
+from plumbing.job.console import fail, warn
 from plumbing.job.nested import checksum, leaves
 from plumbing.step.optimizers import parameters_of, schedulers_of
 
@@ -25,6 +25,15 @@ def check_state(variables: Record, state: Record) -> Callable[[], None]:
     if {"model", "optimizers", "scaler"} <= variables.keys() and variables["scaler"].is_enabled():
         check_unscaling(state, variables["model"], variables["optimizers"])
     return watch_for_changes(variables, state)
+
+
+def check_not_replaced(variables: Record, saved: Record) -> None:
+    for name, thing in saved.items():
+        if variables.get(name, thing) is not thing:
+            fail(
+                f"the loop has replaced `{name}`, but the old one is what is trained and saved; change it in place, "
+                "as with optimizer.state.clear() or model.load_state_dict()"
+            )
 
 
 def watch_for_changes(variables: Record, state: Record) -> Callable[[], None]:

@@ -3,7 +3,7 @@
 from torch import nn
 
 from log_utils import Record
-from plumbing.job.nested import checksum, fingerprint, is_dense
+from plumbing.job.nested import fingerprint, is_dense, memory_of
 from plumbing.step.weights import check_digests, is_average
 
 
@@ -17,20 +17,21 @@ class Frozen:
 
     def __init__(self, parts: Record) -> None:
         self.parts = parts
-        self.built: dict[str, dict[str, tuple[int, int]]] = {}  # a checksum, which is quick, and a digest
+        self.built: dict[str, dict[str, int]] = {}
         for name, part in parts.items():
             weights = part.state_dict(keep_vars=True) if isinstance(part, nn.Module) else {}
             self.built[name] = {
-                key: (checksum(weight), fingerprint(weight))
+                key: fingerprint(weight)
                 for key, weight in weights.items()
                 if isinstance(weight, nn.Parameter) and is_dense(weight) and not weight.requires_grad
             }
 
     def leave_out(self, content: Record) -> None:
         for name, built in self.built.items():
-            for key, (built_sum, digest) in built.items():
+            for key, digest in built.items():
                 holders = [content[holder] for holder in holders_of(name, self.parts)]
-                if all(checksum(holder[key]) == built_sum for holder in holders):
+                is_averaged = len({memory_of(holder[key]) for holder in holders}) > 1
+                if not is_averaged and fingerprint(holders[0][key]) == digest:
                     content.setdefault("frozen", {}).setdefault(name, {})[key] = digest
                     for holder in holders:
                         del holder[key]

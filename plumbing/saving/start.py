@@ -26,7 +26,9 @@ def load_starting_point(out_dir: Path, launch: Any) -> Record:
         return start_from(launch.init_from, out_dir) if launch.init_from else {}
     path = newest_whole(out_dir)
     saved = read_checkpoint(path) | {"path": path}
-    if launch.init_from and not began_with(saved, launch.init_from):
+    older_flag = saved.get("config", {}).get("train", {}).get("init_from")  # all that an older file says of its origin
+    saved.setdefault("origin", [{"given": older_flag, "path": "", "digest": None}] if older_flag else [])
+    if launch.init_from and not began_with(saved["origin"], launch):
         if launch.eval_only:
             return start_from(launch.init_from, out_dir) | {"config": saved["config"]}
         say(f"--init-from {launch.init_from} is not what this run began with, and a resume passes over it")
@@ -106,17 +108,21 @@ def start_from(given: str, out_dir: Path) -> Record:
     }
 
 
-def began_with(saved: Record, given: str) -> bool:
-    if not saved.get("origin"):
-        return "origin" not in saved and saved["config"]["train"].get("init_from") == given  # an older file
-    first = saved["origin"][-1]
-    return first["given"] == given or first["digest"] == digest_of(expand(given, "--init-from"))
+def began_with(origin: list[Record], launch: Any) -> bool:
+    """By the file's content, or else by the flag's text. Under the same name there may be another file to score."""
+    if not origin:
+        return False
+    digest = digest_of(expand(launch.init_from, "--init-from"))
+    if digest == origin[-1]["digest"]:
+        return True
+    is_replaced = digest and origin[-1]["digest"]
+    return origin[-1]["given"] == launch.init_from and not (launch.eval_only and is_replaced)
 
 
 def read_origin(origin: list[Record], given: str) -> list[Record]:
     """The files that are still as they were. One that has moved is found by `given`, and its entry is mended."""
     files = []
-    for entry in origin:
+    for entry in [entry for entry in origin if entry["digest"]]:
         places = [Path(entry["path"]), *([expand(given, "--init-from")] if given else [])]
         path = next((place for place in places if digest_of(place) == entry["digest"]), None)
         if path:

@@ -33,7 +33,7 @@ class BadSteps:
 
     def allows(self, step: int, log: Record, grad_norm: Tensor) -> bool:
         """Whether to update, the same on every rank. Without --skip-bad-steps, check() ends the run instead."""
-        loss = log["train/loss"].total  # since the last record, and finite up to the first bad step
+        loss = log["train/loss"].total if "train/loss" in log else 0.0  # since the last record
         if self.looks_at_each_step:
             return self.decide(step, log, loss, grad_norm)
         if self.scaler.is_enabled():

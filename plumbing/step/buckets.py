@@ -59,8 +59,10 @@ class Buckets:
         is_used = max_over_ranks(*[parameter.grad is not None for parameter in parameters]) if parameters else []
         for parameter, used in zip(parameters, is_used, strict=True):
             if used:
-                parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.contiguous()
-                dist.all_reduce(parameter.grad.div_(WORLD_SIZE))
+                gradient = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+                mean = gradient.contiguous().div_(WORLD_SIZE)
+                dist.all_reduce(mean)
+                parameter.grad = gradient.copy_(mean)  # a fused optimizer needs the parameter's own layout
 
     def regroup(self, order: list[int]) -> None:
         """DDP groups by the order of its first pass's gradients, and a sum of three rounds by that grouping.

@@ -48,13 +48,16 @@ class Gradients:
         self.micro: MicroBatch | None = None  # the one in hand
         self.total_weight: Any = 0.0
         self.mean_weight: Callable[[], Tensor] | None = None
+        self.step = 0
         self.log: Record = {}
 
     def accumulate(self, micro_batches: Iterable[MicroBatch], log: Record | None = None) -> Iterator[MicroBatch]:
         """Clears the gradients, and yields the micro-batches. At its end, which is a collective, each .grad is true."""
         self.buckets.clear(self.all)
-        self.log = {} if log is None else log
-        self.bad_steps.begin(self.log)
+        if self.step != self.run.step:  # a second pass, as SAM makes, belongs to the step of the first
+            self.step = self.run.step
+            self.log = {} if log is None else log
+            self.bad_steps.begin(self.log)
         self.total_weight, self.mean_weight = 0.0, None
         cfg = self.run.cfg
         is_risky = not self.is_split_tried and are_uneven(cfg)
@@ -63,6 +66,8 @@ class Gradients:
                 if not inspect.isgenerator(micro_batches):  # they were seeded when they were put in a list
                     seed_all(cfg.seed, self.micro.number, FORWARD)
                 yield self.micro
+        if self.micro is None:
+            fail("gradients.accumulate() got no micro-batch; for a second pass, use list(batches.next_step())")
         self.is_split_tried = True
         self.finish()
         seed_all(cfg.seed, self.run.step, UPDATE)

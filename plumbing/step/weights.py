@@ -165,11 +165,11 @@ def in_eval_mode(model: nn.Module) -> Iterator[None]:
 
 
 @contextmanager
-def evaluating(model: nn.Module, weights: Record) -> Iterator[None]:
+def evaluating(model: nn.Module, weights: Record, alone: bool = False) -> Iterator[None]:
     """Inside, the model is in eval mode with `weights`. Then it and the generators are as before. A collective."""
     weights = copy.copy(weights)
     names = [key for key, _, _ in buffer_places(model) if key in weights]
-    if WORLD_SIZE > 1:  # each rank has its own batch statistics, and rank 0's are the ones that a checkpoint holds
+    if WORLD_SIZE > 1 and not alone:  # each rank has its own batch statistics, and a checkpoint holds rank 0's
         weights.update(from_rank_zero(lambda: {name: weights[name].cpu() for name in names}))
     with keeping_state(model, swapped=weights):
         fit_buffers(model, weights)
