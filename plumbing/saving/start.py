@@ -25,7 +25,7 @@ def load_starting_point(out_dir: Path, launch: Any) -> Record:
             fail("--eval-only needs a checkpoint; give --out-dir or --init-from a run")
         return start_from(launch.init_from, out_dir) if launch.init_from else {}
     path = newest_whole(out_dir)
-    saved = read_checkpoint(path) | {"path": path}
+    saved: Record = read_checkpoint(path) | {"path": path}
     older_flag = saved.get("config", {}).get("train", {}).get("init_from")  # all that an older file says of its origin
     saved.setdefault("origin", [{"given": older_flag, "path": "", "digest": None}] if older_flag else [])
     if launch.init_from and not began_with(saved["origin"], launch):
