@@ -114,8 +114,11 @@ class Feed:
         try:
             parcel = next(self.loaded)
         except (RuntimeError, EOFError, OSError) as error:
+            is_waiting = str(error).startswith("DataLoader timed out")
+            if not is_waiting:
+                time.sleep(0.5)  # a dying worker's pipes break before its exit code shows
             self.check_alive()
-            if not str(error).startswith("DataLoader timed out"):
+            if not is_waiting:
                 raise
             return None
         if parcel.refusal:
