@@ -144,7 +144,7 @@ def logged_gaps(one: Path, other: Path, skip: str = "$^") -> list[Gap]:
         b = theirs.get((step, key), a)
         if a != b and {type(a), type(b)} <= {int, float} and not re.search(f"{CLOCKS}|{skip}", key):
             least = 0.01 if key.endswith(("loss", "grad_norm", "lr")) else 1  # an accuracy near 0 jumps
-            text = f"{key} is {a:.6g} against {b:.6g}, off by {abs(a - b):.1e}"
+            text = f"{key} is {a:.9g} against {b:.9g}, off by {abs(a - b):.1e}"
             gaps.append(Gap(step, abs(a - b) / max(abs(a), abs(b), least), text))
     return gaps
 
@@ -237,8 +237,8 @@ class Experiments:
 
     def processes(self) -> str:
         """One process against two
-        an edit or a buffer that differs by rank, or data that splits itself. Return the whole dataset on each rank,
-        and use neither the rank nor their number. A loss that gathers from all ranks differs by right."""
+        an edit or a buffer that differs by rank, data that splits itself, or another row's fault. Return the whole
+        dataset on each rank, and all-reduce what a rank counts. A loss that gathers from all ranks differs by right."""
         if self.runs.processes > 1 or self.cfg.batch_size < 2:
             raise CannotTell("the fork does not run on one process" if self.runs.processes > 1 else "--batch-size is 1")
         if not self.on_cpu and torch.accelerator.device_count() < 2:
@@ -251,8 +251,9 @@ class Experiments:
 
     def workers(self) -> str:
         """No workers against two
-        a file handle that workers share, a dataset's own generator, or a change to the dataset that never reaches the
-        workers. Open files on first use, draw from the global generators, and give the dataset a set_step(step)."""
+        a file handle that workers share, a dataset's own generator, an example that is changed in place, or a change
+        that never reaches the workers. Open files on first use, draw from the global generators, clone the example,
+        or give the dataset a set_step(step)."""
         if "workers" not in self.runs.fields:
             raise CannotTell(f"{self.runs.script} has no workers")
         return self.compare(self.make("workers", workers=2))
@@ -260,7 +261,8 @@ class Experiments:
     def halves(self) -> str:
         """Whole micro-batches against halves
         a mean over tokens with no "weight" in the output, or a per-example metric beside such a weight. Return
-        "weight": count, and Mean(metric, examples). A loss that compares a batch's examples differs by right."""
+        "weight": the count, or the sum of class weights, and Mean(metric, examples). A loss that compares a batch's
+        examples differs by right."""
         if self.size == 1:
             raise CannotTell("a micro-batch of 1 has no halves")
         halves = self.make("halves", **self.still, micro_batch_size=math.ceil(self.size / 2))
