@@ -96,7 +96,7 @@ class Run(Start):
             between.is_whole = False
             seed_all(self.cfg.seed, self.step, START)
             yield self.step
-            check_not_replaced(script.f_locals, saved)
+            check_not_replaced(script.f_locals, saved)  # at once: the next save would keep a wrong step
             between.settle()
         between.bar.close()
         self.between = None

@@ -25,8 +25,9 @@ def seed_all(seed: int, number: int, stream: int) -> None:
     """Counts the seeds rather than hashing them: 32-bit hashes would collide in a long run."""
     value = (seed * 0x9E3779B1 + 2 * number + stream) % 2**32
     torch.default_generator.manual_seed(value)  # torch.manual_seed is a hundred times slower
-    if accelerator():
-        accelerator().manual_seed(value)
+    device_module = accelerator()
+    if device_module:
+        device_module.manual_seed(value)
     random.seed(value)
     np.random.seed(value ^ 2**31)  # with torch's seed, numpy would draw torch's bits
 

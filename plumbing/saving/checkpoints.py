@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, NoReturn
 
 from torch import nn
+from torch.optim.lr_scheduler import LRScheduler
 
 from log_relay.files import sync_to_disk
 from log_utils import METRICS_FILE, Record, exclude, include
@@ -23,7 +24,7 @@ from plumbing.saving.start import MOVED_FILE
 from plumbing.saving.state import State
 from plumbing.saving.writer import HostCopy
 from plumbing.step.gradients import Gradients
-from plumbing.step.optimizers import follows_the_step, schedulers_of
+from plumbing.step.optimizers import follows_the_step
 from plumbing.step.weights import Averages
 
 if TYPE_CHECKING:
@@ -50,6 +51,7 @@ class Checkpoints:
             state = state | {"bad_steps": state["gradients"].bad_steps}
         self.state = State(state)
         self.frozen = frozen.Frozen({} if getattr(self.cfg, "save_frozen", True) else state)
+        self.scheduled = [part.optimizer for part in state.values() if isinstance(part, LRScheduler)]
         self.host_copy = HostCopy()
         self.content: Record = {}  # the state at content_step
         self.content_step = self.saved_step = -1
@@ -100,7 +102,7 @@ class Checkpoints:
                 fail(f"{name} is in no checkpoint, so a resume would reset it; name it in `state`")
             if len(optimizer.param_groups) != len(built):
                 fail(f"{name} has gained a parameter group, which a resume would lack; build it with all its groups")
-            if not schedulers_of(optimizer, self.state.parts):
+            if not any(optimizer is each for each in self.scheduled):
                 yield from zip(optimizer.param_groups, [group["lr"] for group in built], strict=True)
 
     def prepare_folder(self) -> Record | None:

@@ -46,6 +46,8 @@ class Buckets:
                 send_zeros(parameter)
 
     def finish(self) -> None:
+        if not self.is_ddp:
+            return
         check_all_parameters_used(self.ddp)
         if self.expects_all and not self.order:
             self.ddp.reducer._rebuild_buckets()  # DDP would at the next pass, by when the optimizer fills the memory

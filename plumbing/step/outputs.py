@@ -21,6 +21,8 @@ def read_output(output: Any, default_weight: int) -> tuple[Tensor, Any, Record]:
         fail(f'the model\'s "loss" has the shape {tuple(loss.shape)}, but must be one number; return loss.mean()')
     scope = Scope.current
     scope.lacks_weight = "weight" not in output
+    if len(output) == 1:
+        return loss, default_weight, {"loss": as_scalar(loss)}
     weight = output.get("weight", default_weight)
     if not is_one_number(weight):
         fail('the model\'s "weight" must be one number, the count of things that "loss" is the mean of')
