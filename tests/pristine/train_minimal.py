@@ -128,7 +128,7 @@ def validate(cfg: Any, step: int, model: nn.Module, weights: Record, load: Any, 
 
 def main(argv: list[str] | None = None) -> None:
     cfg, model_cfg, data_cfg = read_flags(argv, TrainConfig, ModelConfig, DataConfig)
-    cfg.out_dir = cfg.out_dir or time.strftime("runs/%Y%m%d_%H%M%S")
+    cfg.out_dir = cfg.out_dir or time.strftime(f"runs/%Y%m%d_%H%M%S_{os.getpid()}")
     cfg.micro_batch_size = cfg.micro_batch_size or int(np.ceil(cfg.batch_size / WORLD_SIZE))
     starts = range(0, cfg.batch_size, cfg.micro_batch_size)[RANK::WORLD_SIZE]  # of this rank's micro-batches in a batch
     require(starts, f"each of the {WORLD_SIZE} processes needs a micro-batch; lower --micro-batch-size")
