@@ -1,3 +1,4 @@
+import signal
 import sys
 
 import pytest
@@ -14,6 +15,12 @@ skipped = set()  # tests, and whole files
 
 def pytest_addoption(parser):
     parser.addoption("--rest", action="store_true", help="only the slow tests, and those that the last run skipped")
+
+
+def pytest_configure():
+    for number in signal.SIGHUP, signal.SIGINT:
+        if signal.getsignal(number) == signal.SIG_IGN:  # under nohup or &; jobs would inherit that, but not a handler
+            signal.signal(number, lambda *_: None)
 
 
 def pytest_runtest_logreport(report):

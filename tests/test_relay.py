@@ -222,7 +222,6 @@ def test_a_closed_terminal_ends_a_relay_cleanly(fork, got):
     append_records(fork.run_dir, [1, 2])
     fork.python("""
 import os, pty, signal, sys, time
-signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
 pid, terminal = pty.fork()
 if not pid:
     os.execv(sys.executable, [sys.executable, *"log_utils.py relay run --to mine:outcome --follow".split()])
