@@ -1,7 +1,7 @@
 """Starts Python commands as forks of a server that has imported torch already, and nothing of the project.
 
-A fork is a real process, with its own session, folder, environment, output and random state. It differs from the
-literal command in having torch loaded from its first line, in sharing its hash seed, and in exit_without_teardown.
+A fork is a real process, with its own session, folder, environment, output and random state, and it exits as Python
+does. It differs from the literal command in having torch loaded from its first line, and in sharing its hash seed.
 """
 
 import atexit
@@ -179,22 +179,8 @@ def become(command, env):
         exec(compile(source, main.__file__, "exec"), vars(main))
 
 
-def exit_without_teardown():
-    """Taking torch's modules apart is a third of a short job's time."""
-    atexit._run_exitfuncs()
-    sys.stdout.flush()
-    sys.stderr.flush()
-    os._exit(0)
-
-
 if __name__ == "__main__":
     command, env = serve(Connection(int(sys.argv[1])))
     if command[1:3] == ["-m", TORCHRUN]:
         command, env = fork_ranks(command, env)
-    try:
-        become(command, env)
-    except SystemExit as end:
-        if end.code:
-            raise
-    if "RANK" not in env and threading.active_count() == 1:  # a process group or a thread can hang or abort a teardown
-        exit_without_teardown()
+    become(command, env)
