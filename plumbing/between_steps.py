@@ -36,6 +36,7 @@ class BetweenSteps:
         self.meter = Meter(self.batches)
         self.is_whole = True  # the step in hand has made its update
         self.is_order_checked = False
+        self.check_names: Callable[[], None] = lambda: None
         self.signature: int | None = None  # of the state at the end of the work, in the step that checks the order
 
     def begin(self) -> None:
@@ -61,6 +62,7 @@ class BetweenSteps:
     def new_record(self) -> Record:
         self.end_work()
         self.signature = None  # a report may change the state
+        self.check_names()  # before a wrong step is logged or saved
         for gradients in self.checkpoints.gradients:
             gradients.bad_steps.check()
         self.record = self.meter.read(self.run.step)

@@ -91,12 +91,12 @@ class Run(Start):
         script = sys._getframe(1)
         checkpoints.before_first_save = check_state(dict(script.f_locals), checkpoints.state.parts)
         saved = {name: thing for name, thing in checkpoints.state.parts.items() if script.f_locals.get(name) is thing}
+        between.check_names = lambda: check_not_replaced(script.f_locals, saved)
         while self.step < self.cfg.steps and not self.watchdog.stop:
             self.step += 1
             between.is_whole = False
             seed_all(self.cfg.seed, self.step, START)
             yield self.step
-            check_not_replaced(script.f_locals, saved)  # at once: the next save would keep a wrong step
             between.settle()
         between.bar.close()
         self.between = None

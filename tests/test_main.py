@@ -85,11 +85,6 @@ def test_a_field_of_the_users_own_may_be_negative(zoo):
         ("                accum_log(log, metrics)  #", "                break", "the gradient is not whole yet"),
         ("            grad_norm = nn", "            break", "call stop_run(reason) instead"),
         (
-            "            lr = ",
-            "            optimizer = torch.optim.SGD(gradients.all)",
-            "has replaced `optimizer`",
-        ),
-        (
             "            grad_norm = nn",
             "            list(gradients.accumulate(iter([])))",
             "got no micro-batch",
@@ -100,6 +95,13 @@ def test_a_field_of_the_users_own_may_be_negative(zoo):
 def test_a_wrong_order_is_an_error_that_says_so(zoo, line, edit, message):
     zoo.edit("train.py", line, f"{edit}\n{line}")
     assert message in zoo.refusal("--log-every 4")
+
+
+def test_a_step_that_replaced_a_saved_object_is_not_saved(zoo):
+    replace = "optimizer = torch.optim.SGD(gradients.all) if step == 4 else optimizer"
+    zoo.edit("train.py", "            lr = ", f"            {replace}\n            lr = ")
+    assert "has replaced `optimizer`" in zoo.refusal()
+    assert zoo.saved_steps() == [2]
 
 
 def test_a_break_or_a_continue_between_steps_loses_nothing(zoo):

@@ -102,7 +102,7 @@ class Checkpoints:
                 fail(f"{name} is in no checkpoint, so a resume would reset it; name it in `state`")
             if len(optimizer.param_groups) != len(built):
                 fail(f"{name} has gained a parameter group, which a resume would lack; build it with all its groups")
-            if not any(optimizer is each for each in self.scheduled):
+            if optimizer not in self.scheduled:
                 yield from zip(optimizer.param_groups, [group["lr"] for group in built], strict=True)
 
     def prepare_folder(self) -> Record | None:

@@ -1,5 +1,6 @@
 """Steps whose loss or gradient is not finite: finding the first without waiting for the device, or skipping them."""
 
+import math
 from typing import NoReturn
 
 import torch
@@ -11,7 +12,7 @@ from plumbing.job.ranks import max_over_ranks
 from plumbing.step.weights import Buffers
 
 NEVER = 2**62
-CHECKED_AT_ONCE = 100  # steps, which costs no more than one
+STACKED_AT_ONCE = 100  # steps, which then take the memory of one
 LOWEST_LOSS_SCALE = 2.0**-10  # an overflow at this scale is not fp16's fault; 26 in a row lead here from the start
 
 
@@ -22,8 +23,8 @@ class BadSteps:
         self.looks_at_each_step = limit > 0 or (scaler.is_enabled() and len(optimizers) > 1)
         self.in_a_row = 0
         self.unchecked: list[tuple[Tensor, Tensor]] = []  # the latest steps' losses and norms
+        self.sums: list[Tensor] = []  # of each earlier step's two, since the last check
         self.last_step = 0
-        self.first: Tensor | None = None  # the first bad step before those, or NEVER
 
     def begin(self, log: Record) -> None:
         """Notes what a skipped step must leave as it was."""
@@ -43,15 +44,13 @@ class BadSteps:
             grad_norm = grad_norm.masked_fill(overflowed, 0)
         self.unchecked.append((loss if isinstance(loss, Tensor) else grad_norm, grad_norm))  # a 0 if it had no weight
         self.last_step = step
-        if len(self.unchecked) == CHECKED_AT_ONCE:
-            self.find_first()
+        if len(self.unchecked) == STACKED_AT_ONCE:
+            self.stack()
         return True
 
-    def find_first(self) -> None:
+    def stack(self) -> None:
         losses, norms = map(torch.stack, zip(*self.unchecked, strict=True))
-        steps = torch.arange(self.last_step - len(norms) + 1, self.last_step + 1, device=norms.device)
-        first = steps.masked_fill((losses + norms).isfinite(), NEVER).min()
-        self.first = first if self.first is None else self.first.minimum(first)
+        self.sums.append(losses + norms)
         self.unchecked = []
 
     def decide(self, step: int, log: Record, loss: Tensor | float, grad_norm: Tensor) -> bool:
@@ -83,11 +82,15 @@ class BadSteps:
     def check(self) -> None:
         """Ends the run if a step was bad, before it is logged or saved. A collective that waits for the device."""
         if self.unchecked:
-            self.find_first()
-        if self.first is not None:
-            first = -max_over_ranks(-int(self.first))[0]
+            self.stack()
+        sums = [number for part in self.sums for number in part.tolist()]
+        if sums:
+            steps = enumerate(sums, start=self.last_step - len(sums) + 1)
+            mine = next((step for step, number in steps if not math.isfinite(number)), NEVER)
+            first = -max_over_ranks(-mine)[0]
             if first != NEVER:
                 self.refuse(first)
+        self.sums = []
 
     def refuse(self, step: int) -> NoReturn:
         fix = "pass --skip-bad-steps N to skip up to N such steps in a row"
