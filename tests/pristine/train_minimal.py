@@ -15,7 +15,6 @@ from typing import Any, Literal, get_args, get_origin, get_type_hints
 
 import numpy as np
 import torch.distributed.nn  # all of torch, and a part that at times aborts the exit if it is imported later
-from torch import Tensor, distributed, nn
 from tqdm import tqdm
 
 from data import DataConfig, build_collate, build_datasets
@@ -51,13 +50,12 @@ class TrainConfig:
 def read_flags(argv: list[str] | None, *classes: Any) -> list[Any]:
     parser = argparse.ArgumentParser(argument_default=argparse.SUPPRESS, conflict_handler="resolve", allow_abbrev=False)
     needed = {f.name for cls in classes for f in fields(cls) if f.default is MISSING and f.default_factory is MISSING}
-    for cls in classes:
-        for name, kind in get_type_hints(cls).items():
-            kind = get_args(kind)[0] if type(None) in get_args(kind) else kind  # `int | None` is read as an int
-            read = kind if kind in (int, float, str, Path) else ast.literal_eval
-            how: Record = {"choices": get_args(kind)} if get_origin(kind) is Literal else {"type": read}
-            how |= {"type": lambda text: json.loads(text.lower()), "nargs": "?", "const": True} if kind is bool else {}
-            parser.add_argument("--" + name.replace("_", "-"), required=name in needed, **how)
+    for name, kind in [hint for cls in classes for hint in get_type_hints(cls).items()]:
+        kind = get_args(kind)[0] if type(None) in get_args(kind) else kind  # `int | None` is read as an int
+        read = kind if kind in (int, float, str, Path) else ast.literal_eval
+        how: Record = {"choices": get_args(kind)} if get_origin(kind) is Literal else {"type": read}
+        how |= {"type": lambda text: json.loads(text.lower()), "nargs": "?", "const": True} if kind is bool else {}
+        parser.add_argument("--" + name.replace("_", "-"), required=name in needed, **how)
     given = vars(parser.parse_args(argv))
     return [cls(**{field.name: given[field.name] for field in fields(cls) if field.name in given}) for cls in classes]
 
@@ -81,7 +79,7 @@ def lr_factor(cfg: TrainConfig, step: int) -> float:
     return min(step / max(cfg.warmup_steps, 1), 1.0, decay)  # warm-up, plateau and decay, for steps counted from 1
 
 
-def forward(cfg: TrainConfig, net: Any, batch: Any, size: int, split: str) -> tuple[Tensor, Any, Record]:
+def forward(cfg: TrainConfig, net: Any, batch: Any, size: int, split: str) -> tuple[torch.Tensor, Any, Record]:
     uses_amp = cfg.device.startswith("cuda") if cfg.amp == "auto" else cfg.amp != "off"
     with torch.autocast(cfg.device, torch.half if cfg.amp == "fp16" else torch.bfloat16) if uses_amp else nullcontext():
         output = dict(net(batch))
@@ -92,9 +90,9 @@ def forward(cfg: TrainConfig, net: Any, batch: Any, size: int, split: str) -> tu
 
 
 class EMA:
-    def __init__(self, model: nn.Module, decay: float) -> None:
+    def __init__(self, model: torch.nn.Module, decay: float) -> None:
         self.model, self.decay = model, decay
-        tensors = {k: w for k, w in model.state_dict(keep_vars=True).items() if isinstance(w, Tensor)}
+        tensors = {k: w for k, w in model.state_dict(keep_vars=True).items() if isinstance(w, torch.Tensor)}
         self.live = {k: w for k, w in tensors.items() if w.requires_grad or k.endswith(("running_mean", "running_var"))}
         self.averages = {name: weight.detach().float().clone() for name, weight in self.live.items()}
 
@@ -109,23 +107,6 @@ class EMA:
         self.averages = {name: average.copy_(weights[name]) for name, average in self.averages.items()}
 
 
-@torch.no_grad()
-def validate(cfg: Any, step: int, model: nn.Module, weights: Record, load: Any, val_set: Any, shown: Any) -> Record:
-    trained = copy.deepcopy(model.state_dict())
-    model.eval().load_state_dict(weights)
-    for buffer in model.buffers() if WORLD_SIZE > 1 else []:
-        distributed.broadcast(buffer, src=0)  # each rank has its own batch statistics, and rank 0's are saved
-    log: Record = {}
-    for start in range(0, len(val_set), cfg.micro_batch_size)[RANK::WORLD_SIZE]:  # each item counts once
-        indices = range(len(val_set))[start : start + cfg.micro_batch_size]
-        _, _, metrics = forward(cfg, model, load(val_set, indices, seed=-3 - start), len(indices), "val")
-        accum_log(log, metrics)
-    stem = Path(cfg.out_dir, f"samples/step_{step:08d}")
-    sample = save_sample(model, load(shown, range(len(shown))[:8], seed=-1), stem) if RANK == 0 else None
-    model.train().load_state_dict(trained)
-    return reduce_log(log) | ({"sample": os.path.relpath(sample, cfg.out_dir)} if sample else {})
-
-
 def main(argv: list[str] | None = None) -> None:
     cfg, model_cfg, data_cfg = read_flags(argv, TrainConfig, ModelConfig, DataConfig)
     cfg.out_dir = cfg.out_dir or time.strftime(f"runs/%Y%m%d_%H%M%S_{os.getpid()}")
@@ -137,8 +118,8 @@ def main(argv: list[str] | None = None) -> None:
     cfg.device = cfg.device.replace("auto", "cuda" if torch.cuda.is_available() else "cpu")
     if cfg.device != "cpu":
         torch.accelerator.set_device_index(torch.device(cfg.device).index or int(os.environ.get("LOCAL_RANK", 0)))
-    if WORLD_SIZE > 1 and not distributed.is_initialized():
-        distributed.init_process_group(distributed.get_default_backend_for_device(cfg.device))
+    if WORLD_SIZE > 1 and not torch.distributed.is_initialized():
+        torch.distributed.init_process_group(torch.distributed.get_default_backend_for_device(cfg.device))
 
     seed_all(cfg, -2)  # setup and validation count down from -1, and training up from 0
     train_set, val_set, info = build_datasets(data_cfg)
@@ -146,22 +127,23 @@ def main(argv: list[str] | None = None) -> None:
     for dataset in train_set, val_set:
         is_plain = hasattr(dataset, "__len__") and not isinstance(dataset, (torch.utils.data.IterableDataset, dict))
         require(is_plain and not {"set_epoch", "set_step"} & {*dir(dataset)}, "this kind of dataset needs train.py")
-    shown = val_set if len(val_set) else train_set  # samples are made of its first items
     collate = build_collate(data_cfg, info)
     shuffled = lru_cache(2)(lambda epoch: np.random.default_rng([cfg.seed, epoch]).permutation(len(train_set)).tolist())
 
     def load(dataset: Any, indices: Any, seed: int) -> Any:
         seed_all(cfg, seed)  # for the augmentation, and for the forward pass that follows
         batch = collate([dataset[index] for index in indices])
+        if cfg.device == "cpu":
+            return batch
         return torch.utils._pytree.tree_map(lambda part: part.to(cfg.device) if hasattr(part, "to") else part, batch)
 
     seed_all(cfg, -1)
     model = build_model(model_cfg, info).to(cfg.device)
     norms = [module for module in model.modules() if hasattr(module, "running_mean") and not module.training]
-    frozen_norms = nn.ModuleList(norm for norm in norms if not any(p.requires_grad for p in norm.parameters()))
     parameters = list(model.train().parameters())
+    frozen_norms = torch.nn.ModuleList(m for m in norms if not any(p.requires_grad for p in m.parameters())).eval()
     net: Any = torch.compile(model) if cfg.compile else model
-    ddp = nn.parallel.DistributedDataParallel(net) if WORLD_SIZE > 1 else net
+    ddp = torch.nn.parallel.DistributedDataParallel(net) if WORLD_SIZE > 1 else net
     optimizer = build_optimizer(model, model_cfg, cfg.lr, cfg.weight_decay)
     peak_rates = [group["lr"] for group in optimizer.param_groups]
     ema = EMA(model, cfg.ema_decay)
@@ -191,12 +173,30 @@ def main(argv: list[str] | None = None) -> None:
         sinks.append(compose(to_image, lambda record: wandb.log(record, step=record["step"], commit=True)))
     log_fn = make_log_fn(jsonl_sink(cfg.out_dir), *sinks)  # it does nothing, except on rank 0
 
+    @torch.no_grad()
+    def validate(step: int, weights: Record) -> Record:
+        trained = copy.deepcopy(model.state_dict())
+        model.eval().load_state_dict(weights)
+        for buffer in model.buffers() if WORLD_SIZE > 1 else []:
+            torch.distributed.broadcast(buffer, src=0)  # each rank has its own batch statistics; rank 0's are saved
+        log: Record = {}
+        for start in range(0, len(val_set), cfg.micro_batch_size)[RANK::WORLD_SIZE]:  # each item counts once
+            indices = range(len(val_set))[start : start + cfg.micro_batch_size]
+            _, _, metrics = forward(cfg, model, load(val_set, indices, seed=-3 - start), len(indices), "val")
+            accum_log(log, metrics)
+        shown = val_set if len(val_set) else train_set  # samples are made of its first items
+        stem = Path(cfg.out_dir, f"samples/step_{step:08d}")
+        sample = save_sample(model, load(shown, range(len(shown))[:8], seed=-1), stem) if RANK == 0 else None
+        model.train().load_state_dict(trained)
+        frozen_norms.eval()  # train() has woken them
+        return reduce_log(log) | ({"sample": os.path.relpath(sample, cfg.out_dir)} if sample else {})
+
     log: Record = {}
     for step in tqdm(range(saved["step"] + 1, cfg.steps + 1), desc=cfg.out_dir, disable=RANK > 0):
         for group, peak_rate in zip(optimizer.param_groups, peak_rates, strict=True):
             group["lr"] = peak_rate * lr_factor(cfg, step)
-        frozen_norms.eval()  # model.train() wakes them, after each validation too
-        model.zero_grad()
+        for parameter in parameters:
+            parameter.grad = None
         total_weight = torch.zeros((), device=cfg.device)
         for start in starts:
             places = range((step - 1) * cfg.batch_size, step * cfg.batch_size)[start : start + cfg.micro_batch_size]
@@ -208,11 +208,11 @@ def main(argv: list[str] | None = None) -> None:
             total_weight += weight
             accum_log(log, metrics)  # add yours as {"train/x": Mean(x, weight)}: a plain tensor would be summed
         if WORLD_SIZE > 1:
-            distributed.all_reduce(total_weight)
+            torch.distributed.all_reduce(total_weight)
         scaler.unscale_(optimizer)
         torch._foreach_div_([p.grad for p in parameters if p.grad is not None], total_weight.clamp(min=1e-9))
         seed_all(cfg, 2**31 + step)  # from here on, each .grad is the whole batch's, and all ranks draw alike
-        grad_norm = nn.utils.clip_grad_norm_(parameters, cfg.max_grad_norm or torch.inf)
+        grad_norm = torch.nn.utils.clip_grad_norm_(parameters, cfg.max_grad_norm or torch.inf)
         scaler.step(optimizer)
         scaler.update()
         ema.update(step)
@@ -223,10 +223,10 @@ def main(argv: list[str] | None = None) -> None:
             record = {"step": step, "lr": float(optimizer.param_groups[0]["lr"]), "grad_norm": float(grad_norm)}
             record |= reduce_log(log)  # over the ranks, and the steps since the last record
             log = {}
-            is_finite = np.isfinite(record["train/loss"]) and not any(p.isnan().any() for p in parameters)
-            require(is_finite, f"the loss or its gradient is not finite by step {step}; try a lower --lr")
+            has_nan = due != {"log"} and any(p.isnan().any() for p in parameters)  # else the next loss shows it
+            require(np.isfinite(record["train/loss"]) and not has_nan, f"NaN or inf by step {step}; try a lower --lr")
             if "eval" in due:
-                record |= validate(cfg, step, model, ema.state_dict(), load, val_set, shown)
+                record |= validate(step, ema.state_dict())
             log_fn(record)
         if "save" in due and RANK == 0:  # under another name first, so that a kill leaves no half of a checkpoint
             facts = header | {"step": step, "log_bytes": os.path.getsize(f"{cfg.out_dir}/metrics.jsonl")}
@@ -237,4 +237,4 @@ def main(argv: list[str] | None = None) -> None:
 if __name__ == "__main__":
     main()
     if WORLD_SIZE > 1:
-        distributed.destroy_process_group()  # once DDP is gone, which could hang if it were the group's last holder
+        torch.distributed.destroy_process_group()  # once DDP is gone, which could hang as the group's last holder
