@@ -98,7 +98,7 @@ class EMA:
 
     def update(self, step: int) -> None:
         decay = min(self.decay, step / (step + 9))  # so that the random first weights fade fast
-        torch._foreach_lerp_(list(self.averages.values()), [w.data.float() for w in self.live.values()], 1 - decay)
+        torch._foreach_lerp_(list(self.averages.values()), [w.detach().float() for w in self.live.values()], 1 - decay)
 
     def state_dict(self) -> Record:
         return self.model.state_dict() | self.averages
@@ -197,7 +197,7 @@ def main(argv: list[str] | None = None) -> None:
             group["lr"] = peak_rate * lr_factor(cfg, step)
         for parameter in parameters:
             parameter.grad = None
-        total_weight = torch.zeros((), device=cfg.device)
+        total_weight = torch.full((), 1e-30, device=cfg.device)  # not 0, as a step may have no weight at all
         for start in starts:
             places = range((step - 1) * cfg.batch_size, step * cfg.batch_size)[start : start + cfg.micro_batch_size]
             indices = [shuffled(place // len(train_set))[place % len(train_set)] for place in places]
@@ -210,7 +210,7 @@ def main(argv: list[str] | None = None) -> None:
         if WORLD_SIZE > 1:
             torch.distributed.all_reduce(total_weight)
         scaler.unscale_(optimizer)
-        torch._foreach_div_([p.grad for p in parameters if p.grad is not None], total_weight.clamp(min=1e-9))
+        torch._foreach_div_([p.grad for p in parameters if p.grad is not None], total_weight)
         seed_all(cfg, 2**31 + step)  # from here on, each .grad is the whole batch's, and all ranks draw alike
         grad_norm = torch.nn.utils.clip_grad_norm_(parameters, cfg.max_grad_norm or torch.inf)
         scaler.step(optimizer)

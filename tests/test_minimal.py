@@ -123,6 +123,11 @@ def test_a_bad_step_stops_it_before_the_save(minimal, fault):
     assert minimal.saved_steps() == [5]
 
 
+def test_a_step_with_no_weight_spoils_nothing(minimal):
+    minimal.train("--train-size 4 --batch-size 1 --steps 4 --log-every 4")  # the first example has no target
+    assert all(weight.isfinite().all() for weight in minimal.checkpoint(4)["model"].values())
+
+
 def test_it_takes_the_whole_contract(minimal):
     minimal.edit("model.py", "\n\ndef build_optimizer(", ODD_MODEL)
     minimal.edit("data.py", "    train_size: int = 50", "    train_size: int")
