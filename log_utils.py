@@ -18,6 +18,7 @@ from contextlib import suppress
 from contextvars import ContextVar
 from fnmatch import fnmatchcase
 from itertools import chain, pairwise
+from pathlib import Path
 from typing import Any
 
 Record = dict[str, Any]
@@ -88,9 +89,9 @@ def jsonl_sink(run_dir: os.PathLike[str] | str) -> Sink:
     def append(record: Record) -> None:
         with_nans = json.dumps(dict(record), default=lambda value: _plain(value, otherwise=str))
         line = json.dumps(json.loads(with_nans, parse_constant=lambda _: None))
-        folder = os.fspath(run_dir) or "."  # anew each time: run_dir may name another folder by now
-        os.makedirs(folder, exist_ok=True)
-        with open(os.path.join(folder, METRICS_FILE), "ab") as file:  # closing shows the line to other NFS clients
+        path = Path(os.fspath(run_dir), METRICS_FILE)  # anew each time: run_dir may name another folder by now
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("ab") as file:  # closing makes the line visible to other NFS clients
             file.write(f"{line}\n".encode())
 
     return append
