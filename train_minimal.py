@@ -192,11 +192,11 @@ def main(argv: list[str] | None = None) -> None:
         return reduce_log(log) | ({"sample": os.path.relpath(sample, cfg.out_dir)} if sample else {})
 
     log: Record = {}
-    for step in tqdm(range(saved["step"] + 1, cfg.steps + 1), desc=cfg.out_dir, disable=RANK > 0):
+    tqdm.monitor_interval = 0  # or tqdm starts a thread
+    for step in tqdm(range(saved["step"] + 1, cfg.steps + 1), desc=cfg.out_dir, miniters=1, disable=RANK > 0):
         for group, peak_rate in zip(optimizer.param_groups, peak_rates, strict=True):
             group["lr"] = peak_rate * lr_factor(cfg, step)
-        for parameter in parameters:
-            parameter.grad = None
+        model.zero_grad()
         total_weight = torch.full((), 1e-30, device=cfg.device)  # not 0, as a step may have no weight at all
         for start in starts:
             places = range((step - 1) * cfg.batch_size, step * cfg.batch_size)[start : start + cfg.micro_batch_size]

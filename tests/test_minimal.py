@@ -128,6 +128,13 @@ def test_a_step_with_no_weight_spoils_nothing(minimal):
     assert all(weight.isfinite().all() for weight in minimal.checkpoint(4)["model"].values())
 
 
+def test_it_starts_no_thread(minimal):
+    count = 'accum_log(log, metrics | {"threads": Mean(__import__("threading").active_count())})  #'
+    minimal.edit("train_minimal.py", "accum_log(log, metrics)  #", count)
+    minimal.train("--steps 2 --log-every 1")
+    assert [record["threads"] for record in minimal.records()] == [1, 1]
+
+
 def test_it_takes_the_whole_contract(minimal):
     minimal.edit("model.py", "\n\ndef build_optimizer(", ODD_MODEL)
     minimal.edit("data.py", "    train_size: int = 50", "    train_size: int")
