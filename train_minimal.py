@@ -223,8 +223,8 @@ def main(argv: list[str] | None = None) -> None:
             record = {"step": step, "lr": float(optimizer.param_groups[0]["lr"]), "grad_norm": float(grad_norm)}
             record |= reduce_log(log)  # over the ranks, and the steps since the last record
             log = {}
-            has_nan = due != {"log"} and any(p.isnan().any() for p in parameters)  # else the next loss shows it
-            require(np.isfinite(record["train/loss"]) and not has_nan, f"NaN or inf by step {step}; try a lower --lr")
+            is_finite = np.isfinite(record["train/loss"]) and not any(p.isnan().any() for p in parameters)
+            require(is_finite, f"the loss or its gradient is not finite by step {step}; try a lower --lr")
             if "eval" in due:
                 record |= validate(step, ema.state_dict())
             log_fn(record)
