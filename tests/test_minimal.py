@@ -119,7 +119,7 @@ def test_a_kill_in_a_save_spoils_nothing_and_each_epoch_has_each_example_once(mi
 
 @pytest.mark.parametrize("fault", ["inf_loss:10", "nan_gradient:10", "nan_gradient:8"])
 def test_a_bad_step_stops_it_before_the_save(minimal, fault):
-    assert "not finite by step 10" in minimal.refusal(FAULT=f"{fault}:0")
+    assert f"not finite by step {fault.split(':')[1]};" in minimal.refusal(FAULT=f"{fault}:0")
     assert minimal.saved_steps() == [5]
 
 
