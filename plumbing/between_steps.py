@@ -73,6 +73,7 @@ class BetweenSteps:
         if self.end_work() and not self.record:  # a `continue` has passed over it
             self.report(self.run.step, self.new_record())
         if self.record:
+            self.check_names()  # again, as the run may stop before another record
             self.close_record()
         elif self.signature is not None:
             if on_any_rank(self.checkpoints.state.signature(with_weights=True) != self.signature):

@@ -104,6 +104,12 @@ def test_a_step_that_replaced_a_saved_object_is_not_saved(zoo):
     assert zoo.saved_steps() == [2]
 
 
+def test_an_object_replaced_after_the_last_record_is_an_error_too(zoo):
+    replace = "optimizer = torch.optim.SGD(gradients.all) if step == cfg.steps else optimizer"
+    zoo.edit("train.py", "                log = {}", f"                {replace}\n                log = {{}}")
+    assert "has replaced `optimizer`" in zoo.refusal()
+
+
 def test_a_break_or_a_continue_between_steps_loses_nothing(zoo):
     zoo.edit(
         "train.py",
