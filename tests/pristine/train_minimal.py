@@ -50,12 +50,13 @@ class TrainConfig:
 def read_flags(argv: list[str] | None, *classes: Any) -> list[Any]:
     parser = argparse.ArgumentParser(argument_default=argparse.SUPPRESS, conflict_handler="resolve", allow_abbrev=False)
     needed = {f.name for cls in classes for f in fields(cls) if f.default is MISSING and f.default_factory is MISSING}
-    for name, kind in [hint for cls in classes for hint in get_type_hints(cls).items()]:
-        kind = get_args(kind)[0] if type(None) in get_args(kind) else kind  # `int | None` is read as an int
-        read = kind if kind in (int, float, str, Path) else ast.literal_eval
-        how: Record = {"choices": get_args(kind)} if get_origin(kind) is Literal else {"type": read}
-        how |= {"type": lambda text: json.loads(text.lower()), "nargs": "?", "const": True} if kind is bool else {}
-        parser.add_argument("--" + name.replace("_", "-"), required=name in needed, **how)
+    for cls in classes:
+        for name, kind in get_type_hints(cls).items():
+            kind = get_args(kind)[0] if type(None) in get_args(kind) else kind  # `int | None` is read as an int
+            read = kind if kind in (int, float, str, Path) else ast.literal_eval
+            how: Record = {"choices": get_args(kind)} if get_origin(kind) is Literal else {"type": read}
+            how |= {"type": lambda text: json.loads(text.lower()), "nargs": "?", "const": True} if kind is bool else {}
+            parser.add_argument("--" + name.replace("_", "-"), required=name in needed, **how)
     given = vars(parser.parse_args(argv))
     return [cls(**{field.name: given[field.name] for field in fields(cls) if field.name in given}) for cls in classes]
 
@@ -133,15 +134,13 @@ def main(argv: list[str] | None = None) -> None:
     def load(dataset: Any, indices: Any, seed: int) -> Any:
         seed_all(cfg, seed)  # for the augmentation, and for the forward pass that follows
         batch = collate([dataset[index] for index in indices])
-        if cfg.device == "cpu":
-            return batch
         return torch.utils._pytree.tree_map(lambda part: part.to(cfg.device) if hasattr(part, "to") else part, batch)
 
     seed_all(cfg, -1)
     model = build_model(model_cfg, info).to(cfg.device)
     norms = [module for module in model.modules() if hasattr(module, "running_mean") and not module.training]
+    frozen_norms = torch.nn.ModuleList(norm for norm in norms if not any(p.requires_grad for p in norm.parameters()))
     parameters = list(model.train().parameters())
-    frozen_norms = torch.nn.ModuleList(m for m in norms if not any(p.requires_grad for p in m.parameters())).eval()
     net: Any = torch.compile(model) if cfg.compile else model
     ddp = torch.nn.parallel.DistributedDataParallel(net) if WORLD_SIZE > 1 else net
     optimizer = build_optimizer(model, model_cfg, cfg.lr, cfg.weight_decay)
@@ -188,7 +187,6 @@ def main(argv: list[str] | None = None) -> None:
         stem = Path(cfg.out_dir, f"samples/step_{step:08d}")
         sample = save_sample(model, load(shown, range(len(shown))[:8], seed=-1), stem) if RANK == 0 else None
         model.train().load_state_dict(trained)
-        frozen_norms.eval()  # train() has woken them
         return reduce_log(log) | ({"sample": os.path.relpath(sample, cfg.out_dir)} if sample else {})
 
     log: Record = {}
@@ -196,6 +194,7 @@ def main(argv: list[str] | None = None) -> None:
     for step in tqdm(range(saved["step"] + 1, cfg.steps + 1), desc=cfg.out_dir, miniters=1, disable=RANK > 0):
         for group, peak_rate in zip(optimizer.param_groups, peak_rates, strict=True):
             group["lr"] = peak_rate * lr_factor(cfg, step)
+        frozen_norms.eval()  # model.train() wakes them, after each validation too
         model.zero_grad()
         total_weight = torch.full((), 1e-30, device=cfg.device)  # not 0, as a step may have no weight at all
         for start in starts:
