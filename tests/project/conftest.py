@@ -5,53 +5,17 @@ import pytest
 from filelock import FileLock
 from hypothesis import settings
 
-from harness import OWN_SCRIPTS, REFRESH, SCRIPTS, TESTS, ZOO, Fork, edited_scripts, import_file
+from harness import ROOT, TESTS, ZOO, Fork, import_file
 from wandb_server import WandbServer
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
-skipped = set()  # tests, and whole files
-
-
-def pytest_addoption(parser):
-    parser.addoption("--rest", action="store_true", help="only the slow tests, and those that the last run skipped")
 
 
 def pytest_configure():
     for number in signal.SIGHUP, signal.SIGINT:
         if signal.getsignal(number) == signal.SIG_IGN:  # under nohup or &; jobs would inherit that, but not a handler
             signal.signal(number, lambda *_: None)
-
-
-def pytest_runtest_logreport(report):
-    if report.skipped:
-        skipped.add(report.nodeid)
-
-
-pytest_collectreport = pytest_runtest_logreport
-
-
-def pytest_sessionfinish(session):
-    config = session.config
-    if hasattr(config, "cache") and not hasattr(config, "workerinput") and not config.getoption("rest"):
-        config.cache.set("template/skipped", sorted(skipped))
-
-
-def pytest_terminal_summary(terminalreporter):
-    if edited_scripts() and not OWN_SCRIPTS:
-        terminalreporter.section(f"Most tests did not run your {' and '.join(edited_scripts())}", yellow=True)
-        terminalreporter.line("They ran the copies in tests/pristine/; test_own_scripts.py ran yours.")
-        terminalreporter.line(f"To run all on yours, set TEST_OWN_SCRIPTS=1, or for good: {REFRESH}")
-
-
-def pytest_collection_modifyitems(config, items):
-    if config.getoption("rest"):
-        before = set(config.cache.get("template/skipped", []))
-        items[:] = [
-            item
-            for item in items
-            if item.get_closest_marker("slow") or any(node.nodeid in before for node in item.listchain())
-        ]
 
 
 @pytest.fixture
@@ -75,7 +39,7 @@ def train():
     with pytest.MonkeyPatch.context() as patch:
         for name in ("model", "data"):
             patch.setitem(sys.modules, name, import_file(TESTS / f"task/{name}.py"))
-        return import_file(SCRIPTS / "train.py")
+        return import_file(ROOT / "train.py")
 
 
 @pytest.fixture
