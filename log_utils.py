@@ -4,17 +4,19 @@ With log_relay/ beside it, `python log_utils.py relay RUN --to wandb` feeds a ru
 """
 
 import copy
+import html
 import importlib.util
 import json
 import math
+import mmap
 import os
 import pickle
 import re
 import sys
 import warnings
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from fnmatch import fnmatchcase
 from itertools import chain, pairwise
@@ -24,7 +26,9 @@ from typing import Any
 Record = dict[str, Any]
 Transform = Callable[[Record], Record]
 Sink = Callable[[Record], Any]
+Folder = os.PathLike[str] | str
 METRICS_FILE = "metrics.jsonl"
+WANDB_FILE = "wandb_run.json"
 
 
 def accum_log(log: Record, new: Mapping[str, Any]) -> Record:
@@ -276,6 +280,197 @@ def histogram(values: Any, bins: int = 64) -> Record:
 def is_histogram(value: Any) -> bool:
     """Whether `value` came from histogram(), also by way of JSON."""
     return isinstance(value, dict) and {"edges", "counts"} <= value.keys() and value.get("type") == "histogram"
+
+
+# A run's folder
+
+
+def parse_record(line: bytes) -> Record:
+    """Reads one line of metrics.jsonl. A damaged line gives {}."""
+    with suppress(ValueError, RecursionError):
+        record = json.loads(line)
+        if isinstance(record, dict) and type(record.get("step")) is int and line.endswith(b"\n"):
+            return record
+    return {}
+
+
+def rewind_log(run_dir: Folder, step: int) -> Record:
+    """Moves what follows `step` to metrics.abandoned.jsonl. Returns the last record that stays, or {}."""
+    with Path(run_dir, METRICS_FILE).open("a+b") as file:
+        end = file.tell()
+        if not end:
+            return {}
+        with mmap.mmap(file.fileno(), end, access=mmap.ACCESS_COPY) as log:
+            while end:  # backwards, so that the cost does not grow with the log
+                start = log.rfind(b"\n", 0, end - 1) + 1
+                record = parse_record(log[start:end])
+                if record and record["step"] <= step:
+                    break
+                end = start
+            tail = log[end:]
+        if tail:
+            with Path(run_dir, "metrics.abandoned.jsonl").open("ab") as abandoned:
+                abandoned.write(tail.removesuffix(b"\n") + b"\n")
+                abandoned.flush()
+                os.fsync(abandoned.fileno())
+            file.truncate(end)
+    return record if end else {}
+
+
+def file_inside(run_dir: Folder, name: Any) -> Path | None:
+    """The file that a record names. A run's folder may be a stranger's, so nothing outside it counts."""
+    with suppress(OSError, TypeError, ValueError, RuntimeError):
+        path = Path(run_dir, name).resolve()
+        if path.is_relative_to(Path(run_dir).resolve()) and path.is_file():
+            return path
+    _warn(f"skipped the sample {name!r}: it is not a file inside {run_dir}")
+    return None
+
+
+# Secrets
+
+HIDDEN = "<hidden>"
+_CREDENTIAL = (  # how the name of one ends; pad_token and prompt_key are none
+    r"(?:(?<![a-z0-9][_-])(?<![a-z0-9])token"
+    r"|(?:hf|huggingface|hub|api|auth|access|bearer|refresh|session)[_-]?token"
+    r"|(?:api|access|secret|private|wandb)[_-]?key|secret|password|passwd)"
+)
+_SECRETS_IN_TEXT = [  # each follows its pattern's group
+    r"(://[^/\s:@]*:)(?!\d+/)[^\s@]++[^\s/]*(?=@)",  # ://user:SECRET@host
+    r"(https?://)(?:[^/\s:@]+|[\w-]{20,}:[^/\s@]*)(?=@)",  # https://SECRET@host
+    r"([?&](?:key|sig|[\w-]*(?:token|signature))=)[^&\s'\"]+",  # ?signature=SECRET
+    rf"({_CREDENTIAL}(?:=|['\"]: ?['\"]))[^&\s'\"]+",  # password=SECRET, or 'password': 'SECRET'
+]
+
+
+def hide_secrets(value: Any, name: str = "") -> Any:
+    """Copies a text, or nested dicts and lists, with HIDDEN in the place of each secret. `name` is the value's."""
+    if isinstance(value, dict):
+        return {hide_secrets(key): hide_secrets(item, str(key)) for key, item in value.items()}
+    if isinstance(value, (list, tuple)):  # in a command, a flag names the next word
+        names = [word if re.fullmatch(r"--[\w.-]+", str(word)) else name for word in [name, *value]]
+        items = [hide_secrets(item, item_name) for item, item_name in zip(value, names, strict=False)]
+        return items if isinstance(value, list) else tuple(items)
+    if not isinstance(value, str) or not value:
+        return value
+    if value.startswith("--"):
+        flag, equals, text = value.partition("=")
+        if re.fullmatch(r"--[\w.-]+", flag):
+            return flag + equals + hide_secrets(text, flag)
+    if re.search(rf"{_CREDENTIAL}$", name, re.IGNORECASE):
+        return HIDDEN
+    text = value
+    for secret in sorted(_secrets_in_environment(), key=len, reverse=True):
+        text = text.replace(secret, HIDDEN)
+    for pattern in _SECRETS_IN_TEXT:
+        text = re.sub(pattern, rf"\1{HIDDEN}", text, flags=re.IGNORECASE)
+    return value if text == value else text  # a StrEnum stays one
+
+
+def _secrets_in_environment() -> Iterator[str]:
+    for name, text in os.environ.items():
+        if re.search(rf"{_CREDENTIAL}$", name, re.IGNORECASE) and len(text) >= 8:
+            yield text
+        elif name.upper().endswith(("TOKEN", "_KEY")) and re.fullmatch(r"[^\s<\[/]\S{11,}", text):
+            yield text  # and not <|endoftext|>, or a path
+
+
+# Weights & Biases
+
+
+@contextmanager
+def wandb_sink(run_dir: Folder, config: Record) -> Iterator[Sink]:
+    """Yields a sink that sends records to wandb from this process. If wandb fails, the caller goes on without it."""
+    run = None
+
+    @contextmanager
+    def surviving() -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            _warn(f"wandb failed ({error}); {METRICS_FILE} has every record", once_for="wandb")
+
+    def send(record: Record) -> None:
+        if run:
+            with surviving():
+                run.log(wandb_row(run_dir, record))
+
+    with surviving():
+        run = open_wandb_run(run_dir, config, sys.argv, init_timeout=30, finish_timeout=15)
+    exit_code = 1
+    try:
+        yield send
+        exit_code = 0
+    finally:
+        if run:
+            with surviving():
+                run.finish(exit_code)
+
+
+def open_wandb_run(run_dir: Folder, config: Record, command: list[str], **settings: Any) -> Any:
+    """Starts or resumes the folder's one wandb run. It never prompts, and sends no code and nothing of git's."""
+    import wandb
+
+    mode = wandb.setup().settings.mode
+    if mode == "online" and wandb.run is None and not wandb.login(prompt=False, verify=False):
+        raise RuntimeError("no API key; run `wandb login` or set WANDB_API_KEY")
+    identity_file = Path(run_dir, WANDB_FILE)
+    known = json.loads(identity_file.read_bytes()) if identity_file.exists() else {}
+    env = os.environ.get
+    has_name = known.get("id") or env("WANDB_SWEEP_ID")
+    own_argv = sys.argv
+    sys.argv = hide_secrets(command)  # wandb has no setting for the arguments
+    try:
+        run = wandb.init(
+            id=env("WANDB_RUN_ID") or known.get("id"),
+            entity=env("WANDB_ENTITY") or known.get("entity") or None,
+            project=config.get("train", {}).get("project") or env("WANDB_PROJECT") or known.get("project") or None,
+            name=env("WANDB_NAME") or (None if has_name else Path(run_dir).resolve().name),
+            dir=Path(run_dir),
+            config=hide_secrets(config),
+            resume="allow",
+            save_code=False,
+            settings=wandb.Settings(disable_git=True, console="off", stop_fn=lambda: None, **settings),
+        )
+    finally:
+        sys.argv = own_argv
+    if mode != "disabled":  # such a run's identity is made up
+        partial = identity_file.with_suffix(".partial")
+        partial.write_text(json.dumps({"id": run.id, "entity": run.entity, "project": run.project}))
+        partial.replace(identity_file)
+    run.define_metric("*", step_metric="step")  # wandb's own step cannot go back, as ours does at a resume
+    return run
+
+
+def wandb_row(run_dir: Folder, record: Record) -> Record:
+    """The record in wandb's own types."""
+    import wandb
+
+    row = {key: _plain(value) if isinstance(value, Statistic) else value for key, value in record.items()}
+    for key, value in row.items():
+        if is_histogram(value):
+            row[key] = wandb.Histogram(np_histogram=(value["counts"], value["edges"])) if value["counts"] else None
+    if isinstance(row.get("sample"), str) and (path := file_inside(run_dir, row.pop("sample"))):
+        try:
+            row["sample"] = _wandb_media(path)
+        except Exception as error:  # one damaged sample must not hold back the numbers
+            _warn(f"skipped the sample {path}: {error}")
+    return row
+
+
+def _wandb_media(path: Path) -> Any:
+    import wandb
+
+    match path.suffix.lower():
+        case ".png" | ".jpg" | ".jpeg":
+            return wandb.Image(str(path))
+        case ".gif" | ".mp4" | ".webm":
+            return wandb.Video(str(path))
+        case ".wav" | ".mp3" | ".flac":
+            return wandb.Audio(str(path))
+        case ".txt" | ".md":
+            return wandb.Html(f"<pre>{html.escape(path.read_text('utf-8', 'replace'))}</pre>")
+    return path.name
 
 
 # The machinery. It never imports torch or numpy: a program that has a tensor or an array has done so.
