@@ -1,16 +1,14 @@
 """The examples: labelled square images, drawn on the fly or read from --data.
 
-A fork replaces this file. Both scripts use DataConfig, build_datasets and build_collate.
-Augment with torch, random or numpy in __getitem__: the scripts seed all three.
+A fork replaces this file. train.py uses DataConfig, build_datasets and build_collate.
+Augment with torch, random or numpy in __getitem__: train.py seeds all three.
 """
 
 import math
 import mmap
 import random
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass
-from importlib import import_module
 from typing import Any
 
 import numpy as np
@@ -37,10 +35,12 @@ def build_datasets(config: DataConfig) -> tuple[Any, Any, dict[str, Any]]:
         raise SystemExit("error: --image-size must be at least 0")
     if config.data:
         try:
-            images = import_module("plumbing.images")
+            from plumbing.images import read
         except ModuleNotFoundError as error:
-            raise SystemExit(f"error: --data needs the image readers ({error}); copy plumbing/ here too") from None
-        return images.read(config.data, config.image_size, config.val_fraction, config.pixel_range)
+            raise SystemExit(
+                f"error: --data needs the image readers ({error}); copy plumbing/images/ here too"
+            ) from None
+        return read(config.data, config.image_size, config.val_fraction, config.pixel_range)
     size = config.image_size or 24
     info = {"classes": SHAPES, "channels": 3, "image_size": size}
     return Shapes(range(50_000), size), Shapes(range(50_000, 50_500), size), info
@@ -119,10 +119,3 @@ def fit(image: Image.Image, size: int) -> Image.Image:
 def shared_zeros(*shape: int) -> np.ndarray:
     count = math.prod(shape)
     return np.frombuffer(mmap.mmap(-1, count or 1), np.uint8, count).reshape(shape)  # forked workers share it
-
-
-def __getattr__(name: str) -> Any:
-    if name == "__all__" or not name.startswith("_"):  # for programs that import the readers from here
-        with suppress(ModuleNotFoundError, KeyError):
-            return import_module("plumbing.images").released_names(globals())[name]
-    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -4,6 +4,7 @@ import hashlib
 import http.client
 import shutil
 import tarfile
+import urllib.parse
 import urllib.request
 import zipfile
 import zlib
@@ -15,13 +16,15 @@ from tqdm import tqdm
 
 from plumbing.images.files import IMAGE_SUFFIXES
 from plumbing.images.folders import cache_folder, visible_entries
-from plumbing.job.console import fail
+from plumbing.images.messages import fail
 
 TRANSFER_ERRORS = (http.client.HTTPException, tarfile.TarError, zipfile.BadZipFile)
 
 
 def download(url: str) -> Path:
     """Fetches and unpacks `url` once for all processes. It gets its final name only when whole."""
+    if urllib.parse.urlsplit(url).password:  # urllib takes it for a port, and would print it in its error
+        fail("--data cannot log in with a password in the URL; fetch it yourself and give --data its path")
     target = cache_folder() / hashlib.sha256(url.encode()).hexdigest()[:16]
     with FileLock(target.with_suffix(".lock")):
         if not target.exists():
@@ -32,7 +35,7 @@ def download(url: str) -> Path:
                 fetch(url, scratch / "file")
                 unpack(scratch / "file", scratch / "unpacked").rename(target)
             except (OSError, EOFError, ValueError, zlib.error, *TRANSFER_ERRORS) as error:
-                fail(f"could not get {url} ({error}); try again, or fetch it yourself and give --data its path")
+                fail(f"could not get --data ({error}); try again, or fetch it yourself and give --data its path")
             finally:
                 shutil.rmtree(scratch)
     return target
@@ -63,7 +66,11 @@ def unpack(file: Path, folder: Path) -> Path:
             tar.extractall(folder, filter="data")  # refuses paths and links that lead outside
     else:
         raise ValueError("it is not a whole zip, tar or .npy file")
-    while len(entries := visible_entries(folder)) == 1 and not entries[0].name.lower().endswith(IMAGE_SUFFIXES):
-        if entries[0].is_symlink() or not (folder := Path(entries[0])).is_dir():
-            break
-    return folder
+    return unwrap(folder)
+
+
+def unwrap(path: Path) -> Path:
+    entries = visible_entries(path) if path.is_dir() else []
+    if len(entries) != 1 or entries[0].is_symlink() or entries[0].name.lower().endswith(IMAGE_SUFFIXES):
+        return path
+    return unwrap(Path(entries[0]))

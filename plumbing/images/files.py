@@ -1,54 +1,80 @@
 """Decodes one image file."""
 
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
-from PIL import ExifTags, Image, ImageFile, ImageOps
+from PIL import Image, ImageFile, ImageOps
 
-from plumbing.images.pixels import Doubts, Limits, to_8_bits
+from plumbing.images.pixels import Scale
 
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".webp", ".avif", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm")
 IMAGE_FORMATS = ["PNG", "JPEG", "WEBP", "AVIF", "BMP", "GIF", "TIFF", "PPM"]
+DEEP_MODES = ("I", "F")  # how Pillow's modes for grey of over 8 bits begin
 PHOTO_PIXELS = 2_000_000  # a larger JPEG is decoded at a fraction of its size...
 PHOTO_MARGIN = 8  # ...that leaves it this many times as wide as it will be
-UPRIGHT = {  # by EXIF orientation
-    2: Image.Transpose.FLIP_LEFT_RIGHT,
-    3: Image.Transpose.ROTATE_180,
-    4: Image.Transpose.FLIP_TOP_BOTTOM,
-    5: Image.Transpose.TRANSPOSE,
-    6: Image.Transpose.ROTATE_270,
-    7: Image.Transpose.TRANSVERSE,
-    8: Image.Transpose.ROTATE_90,
-}
+SAMPLE_FORMAT, UNSIGNED = 339, 1  # a TIFF tag, and a value of it
+PHOTOMETRIC, WHITE_IS_ZERO = 262, 0  # likewise
 
 
-def read_image(path: Path, size: int = 0, limits: Limits | None = None, doubts: Doubts = None) -> Image.Image:
-    """Upright, in 8 bits, and at once cut to `size` if that is given: a batch of whole photos would fill the memory."""
+def read_image(path: Path, size: int, scale: Scale) -> Image.Image:
+    """Upright, in 8 bits, and at once cut to `size`: a batch of whole photos would fill the memory."""
     with Image.open(path, formats=IMAGE_FORMATS) as file:
-        enough = PHOTO_MARGIN * size
-        is_photo = file.width * file.height > PHOTO_PIXELS and 0 < 2 * enough <= min(file.size)
-        draft = file.draft(None, (enough, enough)) if is_photo else None
         if file.format == "PNG" and "transparency" in file.info:
             mend_transparency(file, path)
-        file.load()
-        image = to_8_bits(file, limits, doubts)
-        turn = find_turn(file)
-    if draft:
-        _, (_, _, width, height) = draft  # with their fractions, which the image's own size rounds up
-        side = min(width, height)
-        left, top = (width - side) / 2, (height - side) / 2
-        image = image.resize((size, size), box=(left, top, left + side, top + side))
-    if turn is not None:
-        image = image.transpose(turn)
-    return ImageOps.fit(image, (size, size)) if size else image.copy()  # Pillow maps some files, which keeps them open
+        image = decode(file, size)
+        with suppress(Exception):  # an odd tag makes it raise, but only after it has turned the pixels
+            ImageOps.exif_transpose(image, in_place=True)
+        image = deep_to_grey(image, scale, path) if image.mode.startswith(DEEP_MODES) else flatten(image)
+        return ImageOps.fit(image, (size, size))
 
 
-def find_turn(image: Image.Image) -> Image.Transpose | None:
-    """Pillow's exif_transpose also rewrites the other tags, and raises if one of them is odd."""
-    try:
-        return UPRIGHT.get(int(image.getexif().get(ExifTags.Base.Orientation, 1)))
-    except Exception:  # damaged tags do no harm to the pixels
-        return None
+def decode(file: ImageFile.ImageFile, size: int) -> Image.Image:
+    enough = PHOTO_MARGIN * size
+    is_photo = file.width * file.height > PHOTO_PIXELS and 2 * enough <= min(file.size)
+    draft = file.draft(None, (enough, enough)) if is_photo else None
+    file.load()
+    if not draft:
+        return file
+    _, (_, _, width, height) = draft  # with their fractions, which the image's own size rounds up
+    side = min(width, height)
+    left, top = (width - side) / 2, (height - side) / 2
+    return flatten(file).resize((size, size), box=(left, top, left + side, top + side))
+
+
+def flatten(image: Image.Image) -> Image.Image:
+    """Grey or RGB. Pillow's own conversion would show what lies under transparency."""
+    if image.has_transparency_data:
+        layer = image if image.mode == "RGBA" else image.convert("RGBA")
+        image = Image.new("RGB", image.size, "white")
+        image.paste(layer, mask=layer)
+    return image if image.mode in ("L", "RGB") else image.convert("RGB")
+
+
+def deep_to_grey(image: Image.Image, scale: Scale, path: Path) -> Image.Image:
+    values = deep_values(image)
+    levels = scale.to_8_bits(values, path)
+    if getattr(image, "tag_v2", {}).get(PHOTOMETRIC) == WHITE_IS_ZERO:
+        levels = 255 - levels
+    if "transparency" in image.info:
+        levels[values == image.info["transparency"]] = 255
+    return Image.fromarray(levels)
+
+
+def deep_values(image: Image.Image) -> np.ndarray:
+    tags = getattr(image, "tag_v2", {})
+    if image.mode == "I" and tags and tags.get(SAMPLE_FORMAT, (UNSIGNED,))[0] == UNSIGNED:
+        return np.asarray(image).view(np.uint32)  # Pillow has only signed ones
+    return np.asarray(image)
+
+
+def deep_samples(paths: Iterable[Path]) -> Iterator[np.ndarray]:
+    """The values of those files that are deep. Of the others, only the header is read."""
+    for path in paths:
+        with suppress(Exception), Image.open(path, formats=IMAGE_FORMATS) as file:  # a broken one is named when used
+            if file.mode.startswith(DEEP_MODES):
+                yield deep_values(file)
 
 
 def mend_transparency(png: ImageFile.ImageFile, path: Path) -> None:

@@ -1,6 +1,6 @@
 """What the shipped data costs, beside the plain Pillow code that one would write by hand.
 
-python tests/benchmark/images.py
+python tests/project/benchmark/images.py
 """
 
 import os
@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from PIL import Image, ImageOps
 
-ROOT = Path(__file__).resolve().parent.parent.parent
+ROOT = Path(__file__).resolve().parents[3]
 sys.path.insert(0, str(ROOT))
 
 import data  # noqa: E402

@@ -1,10 +1,7 @@
 """The shipped data.py, and its readers in plumbing/images."""
 
-import functools
 import gzip
-import inspect
 import io
-import json
 import multiprocessing
 import os
 import shutil
@@ -21,11 +18,11 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image, ImageOps
-from shipped import import_shipped
 
-from harness import PATIENCE, ROOT, TESTS, Job
+import data
+from harness import PATIENCE, ROOT, Job
+from plumbing.images import files
 
-data = import_shipped("data")
 ORANGE = (250, 120, 10)
 
 
@@ -100,9 +97,9 @@ def palette_image():
         ("half clear.png", Image.new("RGBA", (4, 9), (255, 0, 0, 128)), {}, (255, 127, 127)),
         ("grey and clear.png", Image.new("LA", (4, 4), (0, 0)), {}, 255),
         ("cmyk.JpEg", Image.new("CMYK", (8, 8), (0, 255, 255, 0)), {"quality": 100}, (255, 0, 0)),
-        ("deep.png", Image.fromarray(np.full((4, 4), 100 * 257, np.uint16)), {}, 100),
-        ("deep.tif", Image.fromarray(np.full((4, 4), 100 * 257, ">u2")), {}, 100),
-        ("float.tiff", Image.new("F", (4, 4), 0.4), {}, 102),
+        ("deep.png", Image.fromarray(np.full((4, 4), 200 * 257, np.uint16)), {}, 200),
+        ("deep.tif", Image.fromarray(np.full((4, 4), 200 * 257, ">u2")), {}, 200),
+        ("float.tiff", Image.new("F", (4, 4), 0.8), {}, 204),
         ("café.webp", Image.new("RGB", (300, 200), ORANGE), {"lossless": True}, ORANGE),
     ],
 )
@@ -144,7 +141,7 @@ def test_train_and_val_folders(tmp_path):
         build(tmp_path)
 
 
-def test_the_split_is_the_same_everywhere_and_a_change_shows(tmp_path):
+def test_the_split_is_the_same_everywhere_and_info_outlasts_more_data(tmp_path):
     for folder, form, order in (("linux", "NFC", range(20)), ("mac", "NFD", range(19, -1, -1))):
         for n in order:
             put(tmp_path / folder / unicodedata.normalize(form, f"{'éf'[n % 2]}/ü{n}.bmp"), Image.new("L", (4, 4), n))
@@ -152,8 +149,36 @@ def test_the_split_is_the_same_everywhere_and_a_change_shows(tmp_path):
     held_out, trained = (pixels(part, info)[:, 0, 0, 0].tolist() for part in (val, train))
     assert info == other_info and held_out == pixels(other_val, info)[:, 0, 0, 0].tolist()
     assert len(held_out) == 4 and sorted(held_out + trained) == list(range(20))
-    put(tmp_path / "linux/f/ü1.bmp")
-    assert build(tmp_path / "linux")[2] != info
+    put(tmp_path / "linux/f/new.bmp")
+    assert build(tmp_path / "linux")[2] == info == {"classes": ["f", "é"], "channels": 3, "image_size": 32}
+
+
+def test_the_splits_and_their_order_are_those_that_stored_runs_rest_on(tmp_path):
+    """The numbers are what 7640707 gives."""
+    put_numbered(tmp_path / "flat", 10)
+    put_numbered(tmp_path / "split/train", 4)
+    put_numbered(tmp_path / "split/val", 4)
+    np.save(tmp_path / "a.npy", np.arange(10, dtype=np.uint8).repeat(64).reshape(10, 8, 8))
+    expected = {
+        "flat": ([1, 8, 9, 7, 0, 2, 6], [3, 4, 5]),
+        "split": ([0, 1, 2, 3], [3, 1, 0, 2]),
+        "a.npy": ([9, 1, 6, 7, 3, 0, 5], [2, 8, 4]),
+    }
+    for name, orders in expected.items():
+        train, val, info = build(tmp_path / name, val_fraction=0.3)
+        assert (numbers(train, info), numbers(val, info)) == orders
+
+
+def test_a_files_name_is_printed_as_text(tmp_path, capsys):
+    folder = tmp_path / "\x1b[2Jé"
+    put(folder / "train/a.png")
+    (folder / "val").mkdir()
+    (folder / "val/\x1b]0;title\x07\n\u202e.png").write_text("broken")
+    build(folder)
+    (warning,) = capsys.readouterr().err.splitlines()
+    assert warning.isprintable() and r"\x1b[2Jé/val/\x1b]0;title\x07\n\u202e.png" in warning
+    with pytest.raises(SystemExit, match=r"\\x1b\[2Jé/gone does not exist"):
+        build(folder / "gone")
 
 
 def test_a_broken_image_is_named_and_no_usable_one_is_refused(tmp_path, capsys):
@@ -183,10 +208,10 @@ def numbers(dataset, info):
     return pixels(dataset, info)[:, 0, 0, 0].tolist()
 
 
-def test_training_images_are_opened_only_when_asked_for(tmp_path, opened):
-    put_numbered(tmp_path, 20)
+def test_only_a_few_training_images_are_opened_at_the_start(tmp_path, opened):
+    put_numbered(tmp_path, 640)
     build(tmp_path)
-    assert len(opened) == 1
+    assert len(opened) == 65
 
 
 def test_the_stand_in_depends_on_the_files_alone(tmp_path):
@@ -206,7 +231,7 @@ def test_mostly_broken_images_are_refused(tmp_path, split):
     put(tmp_path / "train/0000.png")
     for path in put_numbered(tmp_path / split, 20)[1:]:
         path.write_text("broken")
-    with pytest.raises(SystemExit, match=r"too many images cannot be read.*cannot identify"):
+    with pytest.raises(SystemExit, match="too many images cannot be read"):
         train, _, info = build(tmp_path)
         pixels(train, info)
 
@@ -218,7 +243,7 @@ def test_rare_broken_files_are_borne_and_a_lost_disk_is_noticed_soon(tmp_path, o
     assert len(numbers(train, info)) == 2000
     (tmp_path / "disk").rename(tmp_path / "gone")
     opened.clear()
-    with pytest.raises(SystemExit, match=r"too many images cannot be read.*No such file"):
+    with pytest.raises(SystemExit, match="that the disk is there"):
         train[0]
     assert len(opened) < 60
 
@@ -280,10 +305,8 @@ def test_ordinary_images_are_exactly_as_plain_pillow_gives_them(tmp_path, suffix
 def test_a_photo_is_shrunk_as_it_is_read(tmp_path, monkeypatch, name, tolerance):
     photo = Image.fromarray(noise(7, 9)).resize((2001, 1203), Image.Resampling.NEAREST)  # sharp edges show any shift
     put(tmp_path / name, photo, exif=turned(6))
-    decoded, to_8_bits = [], data.to_8_bits
-    monkeypatch.setattr(
-        "plumbing.images.files.to_8_bits", lambda image, *_: decoded.append(image.size) or to_8_bits(image)
-    )
+    decoded, flatten = [], files.flatten
+    monkeypatch.setattr(files, "flatten", lambda image: decoded.append(image.size) or flatten(image))
     train, _, info = build(tmp_path, image_size=16)
     assert train[0][0].size == (16, 16) and decoded[0] == ((251, 151) if tolerance else photo.size)
     assert abs(pixels(train, info)[0] - plain_pillow(tmp_path / name, 16)).max() <= tolerance
@@ -326,71 +349,107 @@ def write_tiff(path, values, white_is_zero=False):
     path.write_bytes(b"II*\0" + struct.pack("<I", 8 + values.nbytes) + values.tobytes() + directory)
 
 
+def write_set(folder, form, images):
+    """As one array, or as a file for each image."""
+    if form == "npy":
+        np.save(folder / "a.npy", np.stack(images))
+        return folder / "a.npy"
+    (folder / "train").mkdir()
+    (folder / "val").mkdir()  # so that the training images stay in the order of their names
+    for number, values in enumerate(images):
+        path = folder / f"train/{number:04d}.{form}"
+        if form == "tif":
+            write_tiff(path, values)
+        else:
+            put(path, Image.fromarray(values))
+    return folder
+
+
+def ramp(dtype, low, high):
+    return (low + RAMP * (high - low) / 255).astype(dtype)
+
+
 @pytest.mark.parametrize(
-    ("dtype", "low", "high", "is_guess"),
+    ("form", "dtype", "low", "high"),
     [
-        ("<f4", 0, 1, False),
-        ("<u2", 0, 65535, False),
-        ("<f4", -1, 1, True),
-        ("<f4", 0, 255, True),
-        ("<f4", 0, 65535, True),
-        ("<i4", 0, 255, True),
-        ("<i4", 0, 65535, True),
-        ("<i4", 0, 2**31 - 1, True),
-        ("<u4", 0, 2**32 - 1, True),
-        ("<i2", -32768, 32767, True),
+        *[(form, "<u2", 0, 65535) for form in ("npy", "tif", "png", "pgm")],
+        *[(form, "<f4", low, high) for form in ("npy", "tif") for low, high in [(0, 1), (-1, 1), (0, 255)]],
+        ("tif", "<i4", 0, 255),
     ],
 )
-def test_deep_tiffs_keep_every_grey_level_and_a_guess_is_named_once(tmp_path, capsys, dtype, low, high, is_guess):
-    for name in ("a.tif", "b.tif"):
-        write_tiff(tmp_path / name, (low + RAMP * (high - low) / 255).astype(dtype))
-    for _run in range(2):
-        train, _, info = build(tmp_path, image_size=16)
-        assert (pixels(train, info)[..., 0] == RAMP).all()
-        assert capsys.readouterr().err.count("--pixel-range") == is_guess
+def test_a_dark_image_is_read_on_its_sets_scale(tmp_path, capsys, form, dtype, low, high):
+    dark = np.full((16, 16), low + (high - low) / 255, dtype)
+    train, _, info = build(write_set(tmp_path, form, [dark, ramp(dtype, low, high)]), image_size=16)
+    first, second = sorted(pixels(train, info)[..., 0], key=np.sum)
+    assert (first == 1).all() and (second == RAMP).all() and not capsys.readouterr().err
 
 
-def test_floats_that_overshoot_or_are_missing_and_tiffs_where_white_is_zero(tmp_path, capsys):
-    values = (RAMP / 255).astype("<f4")
-    values[0, 0], values[-1, -1] = np.nan, 1.04
-    write_tiff(tmp_path / "a.tif", values)
-    write_tiff(tmp_path / "b.tif", (65535 - RAMP * 257).astype("<u2"), white_is_zero=True)
-    train, _, info = build(tmp_path, image_size=16)
-    assert (pixels(train, info)[..., 0] == RAMP).all() and not capsys.readouterr().err
-
-
-@pytest.mark.parametrize(("dtype", "low", "high"), [("<u2", 0, 4080), ("<f4", -1000, 3080)])
-@pytest.mark.parametrize("name", ["a.tif", "a.npy"])
-def test_a_doubtful_range_is_named_and_the_flag_settles_it(tmp_path, capsys, name, dtype, low, high):
-    values = (low + RAMP * (high - low) / 255).astype(dtype)
-    write_tiff(tmp_path / "a.tif", values)
-    np.save(tmp_path / "a.npy", values[None])
-    source = tmp_path / name if name == "a.npy" else tmp_path
-    try:
+@pytest.mark.parametrize(
+    ("form", "dtype", "low", "high"),
+    [
+        *[(form, "<u2", 0, high) for form in ("npy", "png") for high in (255, 4080, 16320)],
+        *[(form, "<f4", low, high) for form in ("npy", "tif") for low, high in [(-1000, 3080), (0, 16), (-0.1, 1)]],
+        ("tif", "<u4", 0, 2**32 - 1),
+        ("tif", "<i2", -32768, 32767),
+    ],
+)
+def test_a_doubtful_range_is_refused_and_the_flag_settles_it(tmp_path, capsys, form, dtype, low, high):
+    source = write_set(tmp_path, form, [ramp(dtype, low, high)])
+    with pytest.raises(SystemExit, match=r"no certain range.*--pixel-range"):
         build(source)
-    except SystemExit as refusal:
-        print(refusal, file=sys.stderr)
-    assert "--pixel-range" in capsys.readouterr().err
     train, _, info = build(source, image_size=16, pixel_range=(low, high))
     assert (pixels(train, info)[..., 0] == RAMP).all() and not capsys.readouterr().err
     with pytest.raises(SystemExit, match="two rising numbers"):
         build(source, pixel_range=(high, low))
 
 
+def test_files_are_never_scaled_one_by_one(tmp_path):
+    source = write_set(tmp_path, "tif", [np.full((16, 16), value, "<f4") for value in (1, 2, 200, 300)])
+    with pytest.raises(SystemExit, match="from 0 to 300, of no certain range"):
+        build(source)
+    train, _, info = build(source, pixel_range=(0, 300))
+    assert numbers(train, info) == [1, 2, 170, 255]
+
+
+@pytest.mark.parametrize(
+    ("form", "images"),
+    [("tif", [ramp("<f4", 0, 1), ramp("<u2", 0, 65535)]), ("npy", [(RAMP % 2).astype(np.uint8)])],
+)
+def test_mixed_types_and_bytes_of_0_and_1_are_refused(tmp_path, form, images):
+    with pytest.raises(SystemExit, match="no certain range"):
+        build(write_set(tmp_path, form, images))
+
+
+@pytest.mark.parametrize(
+    ("form", "usual", "odd", "name"),
+    [
+        ("npy", ramp("<f4", 0, 1), ramp("<f4", 0, 200), "image 1 of the array"),
+        ("tif", ramp("<f4", 0, 1), ramp("<f4", 0, 200), "0001.tif"),
+        ("tif", ramp("<u2", 0, 65535), ramp("<f4", 0, 1), "0001.tif"),
+        ("png", ramp("u1", 0, 255), ramp("<u2", 0, 255), "0001.png"),
+    ],
+)
+def test_an_image_that_the_first_look_missed_is_refused_if_it_is_off_the_scale(tmp_path, form, usual, odd, name):
+    train, _, info = build(write_set(tmp_path, form, [usual, odd, *[usual] * 300]))
+    with pytest.raises(SystemExit, match=f"{name} holds .*--pixel-range"):
+        pixels(train, info)
+
+
+def test_floats_that_are_missing_and_tiffs_where_white_is_zero(tmp_path):
+    with_gap = ramp("<f4", 0, 1)
+    with_gap[0, 0] = np.nan
+    for values, white_is_zero in (with_gap, False), (ramp("<u2", 65535, 0), True):
+        write_tiff(tmp_path / "a.tif", values, white_is_zero)
+        train, _, info = build(tmp_path, image_size=16)
+        assert (pixels(train, info)[..., 0] == RAMP).all()
+
+
 def test_validation_is_checked_anew_for_another_pixel_range(tmp_path):
     put(tmp_path / "train/a.png")
     put(tmp_path / "val/a.tif", Image.new("F", (4, 4), -1e6))
     assert len(build(tmp_path, pixel_range=(-1e6, 0))[1]) == 1
-    assert len(build(tmp_path)[1]) == 0
-
-
-def test_an_array_image_outside_the_guessed_range_is_named(tmp_path, capsys):
-    images = np.zeros((600, 4, 4))
-    images[1] = 200
-    np.save(tmp_path / "a.npy", images)
-    train, _, info = build(tmp_path / "a.npy")
-    pixels(train, info)
-    assert "image 1 of the array has values from 200 to 200" in capsys.readouterr().err
+    with pytest.raises(SystemExit, match="--pixel-range"):
+        build(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -479,7 +538,7 @@ def test_an_array_is_split_without_overlap_and_scaled_to_the_asked_size(tmp_path
         (np.array([{}], dtype=object), "not a whole .npy array"),
         (np.zeros((5, 5)), "must hold numbers shaped"),
         (np.zeros((0, 8, 8)), "must hold numbers shaped"),
-        (np.full((2, 8, 8), -3.0), "scale them"),
+        (np.full((2, 8, 8), np.nan), "--pixel-range"),
     ],
 )
 def test_bad_arrays_are_refused(tmp_path, array, message):
@@ -557,17 +616,10 @@ def test_an_archive_cannot_write_outside_its_folder(server, tmp_path, kind):
     assert [path.name for path in tmp_path.iterdir()] == ["cache"]
 
 
-def test_every_released_name_takes_its_released_arguments():
-    everything = {}
-    exec("from data import *", everything)
-    for name, arguments in json.loads((TESTS / "images/released_names.json").read_text()).items():
-        found = functools.reduce(getattr, name.split("."), data)
-        assert "." in name or name in everything
-        if arguments is not None:
-            today = [p for p in inspect.signature(found).parameters.values() if p.name != "self"]
-            assert [p.name for p in today[: len(arguments)]] == arguments, name
-            assert all(p.default is not p.empty for p in today[len(arguments) :]), name
-    assert not hasattr(data, "never_released")
+def test_a_password_in_a_url_is_not_printed(server):
+    with pytest.raises(SystemExit, match="cannot log in") as refusal:
+        build(server.url.replace("//", "//me:hunter2@"))
+    assert "hunter2" not in str(refusal.value)
 
 
 ALONE = """
@@ -576,7 +628,6 @@ sys.path.append(sys.argv[1])
 from data import DataConfig, build_datasets
 print(len(build_datasets(DataConfig())[0]), "shapes; plumbing:", "plumbing" in sys.modules)
 sys.path.remove(sys.argv[1])
-print("readers:", hasattr(sys.modules["data"], "read_npy"))
 build_datasets(DataConfig("."))
 """
 
@@ -584,5 +635,5 @@ build_datasets(DataConfig("."))
 def test_the_shapes_need_no_plumbing_and_data_asks_for_it(tmp_path):
     shutil.copy(ROOT / "data.py", tmp_path)
     lines = Job([sys.executable, "-c", ALONE, ROOT], tmp_path, {}).finish(1).splitlines()
-    assert len(lines) == 3 and {"50000 shapes; plumbing: False", "readers: False"} < set(lines)
+    assert len(lines) == 2 and "50000 shapes; plumbing: False" in lines
     assert any(line.startswith("error: --data") and "copy plumbing/" in line for line in lines)

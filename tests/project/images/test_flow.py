@@ -5,12 +5,12 @@ from pathlib import Path
 import pytest
 import torch
 from PIL import Image
-from shipped import import_shipped
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
+import data
+import model
 from harness import BARE, ROOT, Fork
 
-data, model = import_shipped("data"), import_shipped("model")
 FASHION = Path("/usr/share/datasets/fashion-mnist")
 
 
