@@ -28,7 +28,8 @@ class ArrayImages:
 
     def __getitem__(self, index: int) -> tuple[Image.Image, int]:
         row = self.rows[index]
-        pixels = self.scale.to_8_bits(self.images[row], f"image {row} of the array")
+        values = np.asarray(self.images[row])  # operations on a memmap are slower
+        pixels = self.scale.to_8_bits(values, f"image {row} of the array")
         image = Image.fromarray(pixels[..., 0] if pixels.shape[-1] == 1 else pixels)
         return flatten(image), 0 if self.labels is None else int(self.labels[row])
 

@@ -25,7 +25,8 @@ class Scale:
         low, high = self.limits
         if values.dtype == np.uint8 and (low, high) == (0, 255):
             return values
-        if self.found_in:
+        spans_its_type = self.found_in == "uint16" and values.dtype == np.uint16
+        if self.found_in and not spans_its_type:
             self.refuse_outlier(values, source)
         levels = values.astype(np.float32)  # the rest is in place, since an image may be large
         levels -= low
