@@ -3,21 +3,23 @@
 Micro-batch n takes the next examples of lane n % lanes. No rank or worker enters into that, so any of them can read it.
 """
 
+import io
 import math
-from collections.abc import Iterator
+import pickle
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from plumbing.data.order import examples_at
-from plumbing.data.streams.cursor import START, Cursor, Mark, checksum
-from plumbing.data.streams.probe import Traits
-from plumbing.data.streams.shards import Shards
-from plumbing.job.console import fail
+import torch
+
+from plumbing.data.streams.checksums import checksum
+from plumbing.data.streams.cursor import START, Cursor, Mark
+from plumbing.data.streams.shards import OneShot, Shards
 
 MOST_LANES = 64  # unless a step has more micro-batches. Each lane holds a shard open
 LANES_FOR_A_CUT = 8  # and so about the most workers that a process with one micro-batch in a step can use
 FEW_SHARDS = 16
-TOLERATED = 0.02  # the part of an epoch that may be left for later without a warning
+TOLERATED = 0.02  # the part of an epoch that may be left for later
 MARK_EVERY = 64  # examples between two calls of state_dict(), and so about the most that a resume reads again
 
 
@@ -39,6 +41,27 @@ def count_lanes(shards: int, cuts: int, has_short_cut: bool = False) -> int:
     return min(multiples, key=left_over, default=max(lanes for lanes in range(1, shards + 1) if cuts % lanes == 0))
 
 
+def scramble(x: int) -> int:
+    """SplitMix64's mixing."""
+    x %= 2**64
+    x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9 % 2**64
+    x = (x ^ (x >> 27)) * 0x94D049BB133111EB % 2**64
+    return x ^ (x >> 31)
+
+
+def shuffled(index: int, count: int, seed: int, epoch: int) -> int:
+    """The shard at this index of an epoch's order, by a Feistel network. Stored places rest on it."""
+    key = scramble(scramble(epoch + 1) + seed)
+    side = math.isqrt(count) // 2 * 2 + 2
+    while True:
+        left, right = divmod(index, side)
+        for turn in range(8):
+            left, right = right, (left + scramble(key + right * 8 + turn)) % side
+        index = left * side + right
+        if index < count:
+            return index
+
+
 class Place(NamedTuple):
     """Where a lane stands."""
 
@@ -48,15 +71,31 @@ class Place(NamedTuple):
     checksum: int = 0  # of the last example
     mark: Mark = START
 
+    def as_plain_values(self) -> dict[str, Any]:
+        """Without a state that a checkpoint could not load without running code."""
+        mark = None
+        with suppress(pickle.UnpicklingError):
+            if self.mark.state is not None:
+                file = io.BytesIO()
+                torch.save(pickle.loads(self.mark.state), file)  # this job's own bytes, never a file's
+                file.seek(0)
+                mark = {"examples": self.mark.examples, "state": torch.load(file, weights_only=True)}
+        return self._asdict() | {"mark": mark}
+
+    @classmethod
+    def from_plain_values(cls, values: dict[str, Any]) -> "Place":
+        saved = values["mark"]
+        mark = Mark(saved["examples"], pickle.dumps(saved["state"])) if saved else START
+        return cls(**values)._replace(mark=mark)
+
 
 class Lane:
-    def __init__(self, shards: Shards, traits: Traits, index: int, lanes: int, place: Place) -> None:
+    def __init__(self, shards: Shards, index: int, lanes: int, place: Place, has_exact_state: bool) -> None:
         self.shards = shards
-        self.traits = traits
         self.index = index
         self.lanes = lanes
         self.place = place
-        self.has_changed = False  # it did not find its last example where it had left it
+        self.mark_every = MARK_EVERY if has_exact_state else 0
         self.open(place.turn, START)
 
     def open(self, turn: int, mark: Mark) -> None:
@@ -67,10 +106,8 @@ class Lane:
         count = self.shards.count
         visit = turn * self.lanes + self.index
         shift = visit // math.lcm(count, self.lanes)
-        position = turn // count * count + (visit + shift) % count
-        (shard,) = examples_at(self.shards.seed, count, position, 1)
-        mark_every = 0 if self.traits.state_flaw else MARK_EVERY
-        self.cursor = Cursor(self.shards, shard, visit // count, mark, mark_every)
+        shard = shuffled((visit + shift) % count, count, self.shards.seed, turn // count)
+        self.cursor = Cursor(self.shards, shard, visit // count, mark, self.mark_every)
 
     def take(self, count: int) -> list[Any]:
         items: list[Any] = []
@@ -85,40 +122,37 @@ class Lane:
                 break
             if part:
                 last_filled = turn
-            if not self.shards.can_rewind:
-                fail(
-                    f"{self.shards.title} has ended after {self.cursor.taken:,} examples, and a generator cannot "
-                    "start again; return an object whose __iter__ makes the generator, or lower --steps"
+            if isinstance(self.shards, OneShot):
+                raise SystemExit(
+                    f"error: {self.shards.title} has ended after {self.cursor.taken:,} examples, and a generator "
+                    "cannot start again; return an object whose __iter__ makes the generator, or lower --steps"
                 )
             if turn - last_filled > 2 * self.shards.count:  # by then the lane has met every shard
-                fail(f"{self.shards.title} gives no more examples; let its __iter__ start from the beginning")
+                raise SystemExit(f"error: {self.shards.title} gives no more examples; let its __iter__ start it afresh")
             turn += 1
             self.open(turn, START)
         self.place = Place(turn, self.cursor.taken, first_epoch, checksum(items[-1]), self.cursor.mark)
         return items
 
-    def skip(self, count: int) -> None:
+    def skip(self, count: int, on_progress: Callable[[], None] = lambda: None) -> None:
         for start in range(0, count, MARK_EVERY):  # not all at once: they are the examples of many ranks
             self.take(min(MARK_EVERY, count - start))
+            on_progress()
 
-    def catch_up(self) -> Iterator[float]:
-        """Goes to its place, by the stream's state if that leads there. Yields how far it has come."""
-        if self.place.mark.state is not None and not self.traits.state_flaw:
+    def catch_up(self, repeats: bool, on_progress: Callable[[], None]) -> bool:
+        """Goes to its place, by the stream's state if that leads there. False if the shard is not as it was."""
+        if self.place.mark.state is not None and self.mark_every:
             with suppress(SystemExit):  # the state may be that of other code; a damaged shard fails again below
-                yield from self.read_from(self.place.mark)
-                if not self.has_changed:
-                    return
-        yield from self.read_from(START)
+                if self.read_from(self.place.mark, repeats, on_progress):
+                    return True
+        return self.read_from(START, repeats, on_progress)
 
-    def read_from(self, mark: Mark) -> Iterator[float]:
+    def read_from(self, mark: Mark, repeats: bool, on_progress: Callable[[], None]) -> bool:
         self.open(self.place.turn, mark)
-        last = self.place.checksum
+        items = []
         while self.cursor.taken < self.place.taken:
             items = self.cursor.take(min(self.shards.block, self.place.taken - self.cursor.taken))
             if not items:
-                break
-            if self.cursor.taken == self.place.taken:
-                last = checksum(items[-1])
-            yield self.cursor.taken / self.place.taken
-        is_same = self.cursor.taken == self.place.taken and last == self.place.checksum
-        self.has_changed = self.traits.repeats and not is_same
+                return False
+            on_progress()
+        return not (repeats and items) or checksum(items[-1]) == self.place.checksum

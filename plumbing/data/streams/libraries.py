@@ -7,15 +7,27 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-from plumbing.data.streams.shards import MOST_PIECES, Shards
-from plumbing.job.console import warn
+from plumbing.data.streams.shards import MOST_PIECES, OneShot, OwnShards, Shards, has_state
 
 # Each shard would skip or take a share, and not the first examples; or the first shards might never end.
-WHOLE_ONLY = {"SkipExamplesIterable": "skip()", "TakeExamplesIterable": "take()", "RepeatExamplesIterable": "repeat()"}
+CUTS = ("SkipExamplesIterable", "TakeExamplesIterable")
+WHOLE_ONLY = (*CUTS, "RepeatExamplesIterable")
 MOST_ROWS = 1024  # of a Parquet file in memory
 SPLITTERS = ("single_node_only", "split_by_node", "split_by_worker", "check_empty")
 MIXTURES = ("RandomMix", "RoundRobin")
 LISTED, RESAMPLED = "SimpleShardList", "ResampledShards"
+
+
+def kind_of(dataset: Any) -> type[Shards]:
+    bases = {(base.__module__.split(".")[0], base.__name__) for base in type(dataset).__mro__}
+    if ("datasets", "IterableDataset") in bases:
+        return HuggingFaceShards
+    if bases & {("webdataset", name) for name in ("DataPipeline", *MIXTURES)}:
+        return WebShards
+    if hasattr(dataset, "shard"):
+        return OwnShards
+    is_generator = isinstance(dataset, Iterator) and ("torch", "IterableDataset") not in bases
+    return OneShot if is_generator and not has_state(dataset) else Shards
 
 
 def name_of(step: Any) -> str:
@@ -24,26 +36,21 @@ def name_of(step: Any) -> str:
 
 
 class HuggingFaceShards(Shards):
-    why_whole = "has one shard"
-
-    def look(self) -> None:
-        # It would sleep for five seconds at the end of each shard of interleaved Parquet files.
-        sys.modules["datasets.config"].SLEEP_TIME_ON_THREADS_SHUTDOWN = 0.1  # type: ignore[attr-defined]
-        self.count = max(1, self.dataset.num_shards)
-        for step in steps_of(self.dataset._ex_iterable):
-            if name_of(step) in WHOLE_ONLY:
-                self.keep_whole(WHOLE_ONLY[name_of(step)])
-            if counts_examples(step):  # it would count from 0 in each shard
-                self.keep_whole("with_indices=True")
-            if hasattr(step, "stopping_strategy") and not self.is_training:  # each shard would stop by itself
-                self.keep_whole("interleave_datasets()")
-            self.has_buffer |= name_of(step) == "BufferShuffledExamplesIterable"
-            self.is_seeded &= not is_unseeded(getattr(step, "generator", None))
+    def inspect(self) -> None:
+        steps = steps_of(self.dataset._ex_iterable)
+        if any(is_unseeded(getattr(step, "generator", None)) for step in steps):
+            raise SystemExit(
+                f"error: {self.title} has another order in each job; give its shuffle() or interleave_datasets() a seed"
+            )
+        self.has_buffer = "BufferShuffledExamplesIterable" in map(name_of, steps)
+        self.counts_examples = any(map(counts_examples, steps))  # it would count from 0 in each shard
+        is_mixture = any(hasattr(step, "stopping_strategy") for step in steps)  # each shard would stop by itself
+        is_whole = any(name_of(step) in WHOLE_ONLY for step in steps) or (is_mixture and not self.is_training)
+        self.count = 1 if is_whole or self.counts_examples else max(1, self.dataset.num_shards)
 
     def split_as_version_1(self, count: int) -> None:
-        if count == self.dataset.num_shards and self.why_whole.endswith("with_indices=True"):
+        if self.counts_examples and count == self.dataset.num_shards:
             self.count = count
-            warn(f"in this older run, with_indices=True counts from 0 in each shard of {self.title}; start a new one")
 
     def name(self, index: int) -> str:
         arguments = [getattr(step, "kwargs", {}) for step in steps_of(self.pick(index, 0)._ex_iterable)]
@@ -57,10 +64,11 @@ class HuggingFaceShards(Shards):
             inner: Any = getattr(step, "ex_iterable", None)
             if name_of(inner) == "InterleavedShardsExamplesIterable" and inner.num_shards == 1:
                 step.ex_iterable = inner.ex_iterable
-            if WHOLE_ONLY.get(name_of(step)) in ("skip()", "take()") or (counts_examples(step) and self.count == 1):
+            if name_of(step) in CUTS or (counts_examples(step) and self.count == 1):
                 keep_order(inner)
             if "row_groups_list" in getattr(step, "kwargs", {}) and hasattr(step.generate_tables_fn, "__self__"):
                 step.generate_tables_fn = partial(read_parquet, step.generate_tables_fn.__self__)
+                step._sleep_on_threads_shutdown = False  # for five seconds, at the end of each shard of a mixture
         return piece
 
 
@@ -104,43 +112,41 @@ def read_parquet(builder: Any, files: list[str], row_groups_list: list[Any]) -> 
 class WebShards(Shards):
     """A WebDataset, another pipeline of that library, or a mixture of them."""
 
-    why_whole = "has a source of one shard"
     is_whole = False
     enters_mixtures = True
 
-    def look(self) -> None:
+    def inspect(self) -> None:
         self.count = sys.maxsize
-        self.look_at(self.dataset)
+        self.inspect_part(self.dataset)
 
-    def look_at(self, part: Any) -> None:
-        self.is_sampled |= name_of(part) == RESAMPLED or (name_of(part) in MIXTURES and not part.longest)
+    def inspect_part(self, part: Any) -> None:
         if name_of(part) in (*MIXTURES, RESAMPLED) and not self.is_training:  # each shard would stop by itself
-            self.keep_whole(name_of(part))
+            self.keep_whole()
         elif name_of(part) in MIXTURES:
             self.is_in_pieces = True
             for source in part.datasets:
-                self.look_at(source)
+                self.inspect_part(source)
         elif hasattr(part, "pipeline"):
-            self.look_at(part.pipeline[0])
+            self.inspect_part(part.pipeline[0])
             if part.repetitions != 1 and name_of(part.pipeline[0]) != RESAMPLED and not self.is_in_pieces:
-                self.keep_whole("repeat() or with_epoch()")
+                self.keep_whole()  # repeat() or with_epoch()
             if "islice" in map(name_of, part.pipeline):
-                self.keep_whole("slice()")
+                self.keep_whole()
         elif name_of(part) == RESAMPLED and self.is_in_pieces:  # each piece draws from all its shards
             self.count = min(self.count, MOST_PIECES)
         elif name_of(part) in (LISTED, RESAMPLED):
             self.urls = part.urls
             self.count = min(self.count, len(part.urls))
-        else:
-            self.keep_whole(f"{name_of(part)}, which has no fixed list of shards")
+        else:  # it has no fixed list of shards
+            self.keep_whole()
 
-    def keep_whole(self, cause: str) -> None:
-        super().keep_whole(cause)
+    def keep_whole(self) -> None:
+        self.count = 1
         self.is_whole = True
 
     def split_as_version_1(self, count: int) -> None:
         if count == 1 and self.is_in_pieces:
-            self.keep_whole("the start of this run")
+            self.keep_whole()
             self.enters_mixtures = False
 
     def name(self, index: int) -> str:

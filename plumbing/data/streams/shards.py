@@ -2,14 +2,10 @@
 
 import copy
 import functools
-import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-from plumbing.data.sources import Loading
-from plumbing.job.console import fail
-from plumbing.job.seeds import LOADING, SETUP, seed_all
-
+SETUP, LOADING = -1, 0  # a number and a stream of train.py's seed_all
 MOST_PIECES = 64  # of a stream that does not say how many shards it has
 LARGEST_BLOCK = 64
 
@@ -21,25 +17,21 @@ def has_state(stream: Any) -> bool:
 class Shards:
     """A stream that cannot be split, and the base of those that can. Building one reads nothing."""
 
-    why_whole = "has no shard(num_shards, index)"
-    can_rewind = True
-    is_seeded = True
-    is_sampled = False  # so that nobody expects each example once
     has_buffer = False  # for shuffling, which is known to be left out of its state
-    keeps = True  # what it reads, if it cannot rewind
-    is_in_pieces = False  # one for each reader: a piece may be endless, and those behind it would never be read
+    is_in_pieces = False  # one for each lane: a piece may be endless, and those behind it would never be read
 
-    def __init__(self, dataset: Any, title: str, loading: Loading, is_training: bool) -> None:
+    def __init__(self, dataset: Any, split: str, seed: int, seed_all: Callable, micro_batch_size: int) -> None:
         self.dataset = dataset
-        self.title = title  # for messages
-        self.is_training = is_training
-        self.seed = loading.seed
+        self.is_training = split == "train"
+        self.title = "the training stream" if self.is_training else f"the {split} stream"
+        self.seed = seed
+        self.seed_all = seed_all
         # Examples that are read under one seed. More would be cheaper to seed, but wait in memory.
-        self.block = min(loading.micro_batch_size, LARGEST_BLOCK)
+        self.block = min(micro_batch_size, LARGEST_BLOCK)
         self.count = 1
-        self.look()
+        self.inspect()
 
-    def look(self) -> None:
+    def inspect(self) -> None:
         """Learns what can be seen without running the stream."""
 
     def find_count(self) -> int:
@@ -49,21 +41,20 @@ class Shards:
     def split_as_version_1(self, count: int) -> None:
         """Goes back to the split that an older run began with, which had so many shards."""
 
-    def keep_whole(self, cause: str) -> None:
-        self.count = 1
-        self.why_whole = f"cannot be split after {cause}"
-
-    def for_readers(self, readers: int) -> "Shards":
+    def for_lanes(self, lanes: int) -> "Shards":
         split = copy.copy(self)
-        split.count = min(readers, self.count) if self.is_in_pieces else self.count
+        split.count = min(lanes, self.count) if self.is_in_pieces else self.count
         return split
 
     def name(self, index: int) -> str:
         return self.title if self.count == 1 else f"shard {index} of {self.count} of {self.title}"
 
+    def seed_for(self, number: int) -> None:
+        self.seed_all(self.seed, number, LOADING)
+
     def open(self, index: int, epoch: int) -> Any:
         """A stream of its own, at its start."""
-        seed_all(self.seed, SETUP, LOADING)  # if shard() shuffles, all its calls must agree
+        self.seed_for(SETUP)  # if shard() shuffles, all its calls must agree
         stream = self.pick(index, epoch)
         if hasattr(stream, "set_epoch"):
             stream.set_epoch(epoch)
@@ -87,7 +78,6 @@ class Shards:
 class OwnShards(Shards):
     """A stream with a shard method of the user's."""
 
-    why_whole = "has one shard"
     is_in_pieces = True
 
     def find_count(self) -> int:
@@ -103,23 +93,25 @@ class OwnShards(Shards):
     def pick(self, index: int, epoch: int) -> Any:
         piece = super().pick(index, epoch).shard(self.count, index)
         if piece is None:
-            fail(f"shard() of {self.title} returned None; let it return the stream of that shard")
+            raise SystemExit(f"error: shard() of {self.title} returned None; let it return the stream of that shard")
         return piece
 
 
 class OneShot(Shards):
-    """A generator. What is read before training starts is kept, to be read again."""
+    """A generator. Its first examples are kept, to be looked at and then trained on."""
 
-    why_whole = "is a generator"
-    can_rewind = False
-
-    def look(self) -> None:
-        self.kept: list[Any] = []
-        self.pid = os.getpid()  # a forked copy would share its open files and lack its threads, so it must not read
+    def inspect(self) -> None:
+        if not self.is_training:
+            raise SystemExit(
+                f"error: {self.title} is a generator, which can be read only once; "
+                "return a list, or an object with an __iter__"
+            )
+        self.head: list[Any] = []
+        self.is_head_whole = False
 
     def pick(self, index: int, epoch: int) -> Iterator[Any]:
-        yield from self.kept[:]
-        for item in self.dataset if os.getpid() == self.pid else []:
-            if self.keeps:
-                self.kept.append(item)
+        yield from self.head[:]
+        for item in self.dataset:
+            if not self.is_head_whole:
+                self.head.append(item)
             yield item

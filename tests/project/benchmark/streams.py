@@ -1,6 +1,8 @@
 """What a batch of a stream costs, beside a plain DataLoader with as many workers, and how much memory it takes.
 
-python tests/benchmark/streams.py [rounds]
+python tests/project/benchmark/streams.py [rounds [CHECKOUT]]
+
+Given a checkout of 7640707, it measures the speed of that release instead.
 """
 
 import io
@@ -22,10 +24,10 @@ import pyarrow.parquet
 import torch
 import webdataset
 
-sys.path.insert(0, str(Path(__file__).resolve().parents[2]))
+RELEASE = sys.argv[2:] if len(sys.argv) == 3 else []
+sys.path.insert(0, RELEASE[0] if RELEASE else str(Path(__file__).resolve().parents[3]))
 
-from plumbing.data.sources import Loaded, Loading
-from plumbing.data.streams import TrainingStream
+from plumbing.data import streams  # noqa: E402
 
 KINDS = ("jsonl", "parquet", "tar")
 BATCH, SHARDS, DOCUMENTS, LETTERS = 32, 16, 2048, 1024
@@ -73,8 +75,34 @@ def collate(items):
     return torch.frombuffer(letters, dtype=torch.uint8).view(len(items), -1).long()
 
 
+def seed_all(seed, number, stream):
+    """As costly as train.py's."""
+    value = (seed + 2 * number + stream) % 2**32
+    torch.default_generator.manual_seed(value)
+    random.seed(value)
+    np.random.seed(value)
+
+
 def ours(dataset, workers, batches):
-    stream = TrainingStream(dataset, Loading(0, BATCH, BATCH, collate, workers, pin=False, ahead=1))
+    hooks = {"seed_all": seed_all, "deliver": lambda *micro: micro, "start_worker": int, "on_progress": int}
+    sizes = {"batch_size": BATCH, "micro_batch_size": BATCH, "workers": workers}
+    stream = streams.Stream(dataset, "train", collate=collate, seed=0, whole_epochs=False, **hooks, **sizes)
+    start = stream.state_dict()
+
+    def read():
+        stream.load_state_dict(start)
+        for step in range(batches):
+            stream.read_ahead(step, BATCH)
+            stream.take(step + 1, BATCH)
+        stream.close()
+
+    return read
+
+
+def released(dataset, workers, batches):
+    from plumbing.data.sources import Loaded, Loading
+
+    stream = streams.TrainingStream(dataset, Loading(0, BATCH, BATCH, collate, workers, pin=False, ahead=1))
 
     def read():
         for loaded in stream.read(0, 0, batches):
@@ -108,7 +136,7 @@ def timed(read):
 def speed(folder, kind, workers, rounds):
     """Whole epochs, in turns, with the start of the workers and the opening of each shard."""
     batches = SHARDS * DOCUMENTS // BATCH
-    readers = [make(open_stream(folder, kind), workers, batches) for make in (ours, plain)]
+    readers = [make(open_stream(folder, kind), workers, batches) for make in (released if RELEASE else ours, plain)]
     seconds = np.array([[timed(read) for read in readers] for _ in range(rounds + 1)])[1:]
     words = [f"{kind:8} {workers} workers"]
     for clock, name in enumerate(["wall", "processor"]):
@@ -134,7 +162,7 @@ def main(scratch, rounds):
         for workers in (0, 2):
             speed(base, kind, workers, rounds)
 
-    for shards, documents in SIZES:
+    for shards, documents in [] if RELEASE else SIZES:
         kinds = KINDS if documents < 10**5 else KINDS[:2]  # so long a tar takes minutes
         folder = write_shards(scratch / f"{shards}x{documents}", shards, documents, kinds)
         peaks = [f"{kind} {peak_mib(folder, kind, shards * documents // BATCH):.0f} MiB" for kind in kinds]

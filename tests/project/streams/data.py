@@ -44,6 +44,13 @@ def write_shards(folder, sizes, first=0):
                 archive.addfile(member, io.BytesIO(str(number).encode()))
 
 
+def damage(path):
+    if path.suffix == ".jsonl":
+        path.write_text(path.read_text() + json.dumps({"number": 1})[:-3] + "\n")
+    else:
+        path.write_bytes(path.read_bytes()[: 1024 * 20 + 513 if path.suffix == ".tar" else 100])
+
+
 def files(folder, suffix):
     return tuple(sorted(map(str, Path(folder).glob(f"*.{suffix}"))))
 

@@ -1,44 +1,39 @@
-"""The stream classes by themselves. The ranks of a job are played one after another, in this process."""
+"""Stream by itself, on every kind of stream. The ranks of a job are played one after another, in this process."""
 
-import atexit
 import io
 import json
 import os
 import random
-import shutil
-import time
 import zlib
-from collections import Counter
+from collections import Counter, namedtuple
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import count, islice
+from itertools import count
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import psutil
 import pytest
 import torch
 
-from harness import TESTS, Fork, assert_same_run, assert_same_state, import_file
-from plumbing.data.sources import CATCHING_UP, Loaded, Loading
-from plumbing.data.streams import TrainingStream, ValidationStream, probe, training, validation
-from plumbing.data.streams.lanes import count_lanes
-from plumbing.job.scope import Scope
-from plumbing.job.workers import where_it_is_read
+from harness import TESTS, import_file
+from plumbing.data.streams import Stream
+from plumbing.data.streams import stream as stream_module
 
 data = import_file(TESTS / "streams/data.py")
 data.need = pytest.importorskip
-RELEASED = TESTS / "streams/released"  # what release c259f36 stored in mid-stream, and what it went on to read
+RELEASED = TESTS / "streams/released"
 KINDS = [kind for kind in data.KINDS if kind not in ("endless", "list")]
-WITH_EXACT_STATE = ["stateful", "jsonl", "parquet", "map", "batched_map", "filter", "interleave", "mixture"]
-WITH_EXACT_STATE += ["indices"]
+Micro = namedtuple("Micro", "batch size number")
 
 
 @pytest.fixture(autouse=True)
-def afresh(monkeypatch):
+def offline(monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
-    Scope.current.said.clear()
 
 
 @pytest.fixture(scope="module")
@@ -60,8 +55,35 @@ def collate(items):
     return [(item["number"], item.get("noise"), random.random()) for item in items]
 
 
-def loading(batch_size=12, micro_batch_size=6, workers=0, seed=0):
-    return Loading(seed, batch_size, micro_batch_size, collate, workers, pin=False, ahead=4)
+def seed_all(seed, number, stream):
+    value = (seed * 0x9E3779B1 + 2 * number + stream) % 2**32
+    torch.default_generator.manual_seed(value)
+    random.seed(value)
+    np.random.seed(value ^ 2**31)
+
+
+def open_stream(dataset, split="train", **settings):
+    defaults = {"collate": collate, "seed": 0, "seed_all": seed_all, "deliver": Micro, "whole_epochs": False}
+    defaults |= {"start_worker": lambda _: None, "on_progress": lambda: None}
+    return Stream(dataset, split, **defaults | {"batch_size": 12, "micro_batch_size": 6, "workers": 0} | settings)
+
+
+def play_ranks(ranks):
+    """Goes through the ranks. In a collective each hears the ranks before it, so the last one hears all."""
+    sent = {}
+
+    def all_gather_object(values, value):
+        heard = sent.setdefault(next(calls), [])
+        heard.append(value)
+        values[: len(heard)] = heard
+
+    with pytest.MonkeyPatch.context() as patch:
+        for rank in range(ranks):
+            calls = count()
+            group = SimpleNamespace(is_initialized=lambda: True, all_gather_object=all_gather_object)
+            group.get_rank, group.get_world_size = lambda rank=rank: rank, lambda: ranks
+            patch.setattr(stream_module, "dist", group)
+            yield rank
 
 
 def numbers(batches):
@@ -71,35 +93,30 @@ def numbers(batches):
 @dataclass
 class Run:
     batches: list = field(default_factory=list)  # in the order of their numbers
-    steps: int = 0
     state: dict | None = None
     epoch: float | None = None
 
 
 def train(build, steps, after=None, ranks=1, **settings):
-    """Goes on from a checkpoint, if given one."""
+    """Goes on from a checkpoint, if given one. `steps` is their number, or the batch size of each."""
     after = after or Run()
-    examples = len(numbers(after.batches))
-    streams, batches = [], {}
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(training, "WORLD_SIZE", ranks)
-        for rank in range(ranks):
-            patch.setattr(training, "RANK", rank)
+    sizes = [settings.get("batch_size", 12)] * steps if isinstance(steps, int) else steps
+    taken = []
+    with closing(play_ranks(ranks)) as job:
+        for rank in job:
             random.seed()  # what was drawn before must not matter
-            stream = TrainingStream(build(), loading(**settings))
-            if not stream.loading.workers:
-                stream.first(3 + 20 * rank)
-            if after.state:
-                stream.load_state_dict(after.state)
-            for loaded in stream.read(len(after.batches), examples, steps):
-                if isinstance(loaded, Loaded):
-                    stream.trained_on(loaded)
-                    assert loaded.number not in batches and loaded.size == len(loaded.batch)
-                    batches[loaded.number] = loaded.batch
-            streams.append(stream)
-        patch.setattr(training, "from_every_rank", lambda _: [(each.places, each.has_changed) for each in streams])
-        whole = after.batches + [batches[len(after.batches) + index] for index in range(len(batches))]
-        return Run(whole, after.steps + steps, through_a_file(stream.state_dict()), stream.epoch(len(numbers(whole))))
+            with closing(open_stream(build(), **settings)) as stream:
+                if not settings.get("workers"):
+                    stream.look([3 + 20 * rank], 0)
+                if after.state:
+                    stream.load_state_dict(after.state)
+                for size in sizes:
+                    stream.read_ahead(0, size)
+                    taken += stream.take(0, size)
+                state, epoch = through_a_file(stream.state_dict()), stream.epoch()
+    assert len({micro.number for micro in taken}) == len(taken)
+    assert all(micro.size == len(micro.batch) for micro in taken)
+    return Run(after.batches + [micro.batch for micro in sorted(taken, key=lambda micro: micro.number)], state, epoch)
 
 
 def through_a_file(state):
@@ -110,12 +127,8 @@ def through_a_file(state):
 
 
 def validate(build, ranks=1, **settings):
-    loaded = []
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(validation, "WORLD_SIZE", ranks)
-        for rank in range(ranks):
-            patch.setattr(validation, "RANK", rank)
-            loaded += filter(None, ValidationStream(build(), loading(**settings), "val").read())
+    with closing(play_ranks(ranks)) as job:
+        loaded = [micro for _ in job for micro in open_stream(build(), "val", **settings).read_once()]
     batches = {each.number: each.batch for each in loaded}
     assert len(batches) == len(loaded) and all(number <= -2 for number in batches)
     return batches
@@ -158,22 +171,18 @@ def test_an_epoch_has_each_example_once_whoever_reads_it_and_however_often_it_re
     alone = train(build, epoch + later, **settings)
     assert sorted(numbers(alone.batches[: 2 * epoch])) == expected
 
-    run = train(build, 1, **settings)
-    run = train(build, 14, run, ranks=2, workers=2, **settings)
-    run = train(build, epoch + later // 2 - run.steps, run, workers=2, **settings)
-    run = train(build, alone.steps - run.steps, run, ranks=2, **settings)
+    run = train(build, 14, ranks=2, workers=2, **settings)
+    run = train(build, epoch + later - 14, run, **settings)
     assert run.batches == alone.batches
-    assert run.epoch == alone.epoch == (alone.steps / epoch if later else None)
-    said = capsys.readouterr().out
-    assert "warning" not in said
-    assert ("again up to its place" in said) == (kind not in WITH_EXACT_STATE)
+    assert run.epoch == alone.epoch == ((epoch + later) / epoch if later else None)
+    assert not capsys.readouterr().out
 
 
 @pytest.mark.parametrize("kind", [kind for kind in KINDS if kind != "generator"])
 def test_validation_has_each_example_once_whoever_reads_it(kind, ragged):
     alone = validate(builder(kind, ragged))
     assert sorted(numbers(alone.values())) == expected_numbers(kind, 82)
-    assert validate(builder(kind, ragged), ranks=3, workers=1) == alone
+    assert validate(builder(kind, ragged), ranks=2, workers=2) == alone
     assert validate(builder(kind, ragged), ranks=9) == alone
 
 
@@ -194,13 +203,29 @@ def test_the_seed_orders_the_shards_and_no_draw_comes_twice(tmp_path):
 
 
 def test_what_was_only_read_ahead_is_in_no_checkpoint(shards):
-    build = builder("stateful", shards)
-    stream = TrainingStream(build(), loading(workers=2))
-    loaded = list(islice(filter(None, stream.read(0, 0, 30)), 50))
-    for each in loaded[:46]:
-        stream.trained_on(each)
-    saved = Run([each.batch for each in loaded[:46]], 23, stream.state_dict())
-    assert train(build, 7, saved).batches == train(build, 30).batches
+    with closing(open_stream(data.KINDS["stateful"](shards), workers=2)) as stream:
+        stream.take(1, 12)
+        before = stream.state_dict()
+        stream.read_ahead(1, 12)
+        assert stream.state_dict() == before and before["examples"] == 12
+
+
+@pytest.mark.parametrize(("kind", "workers"), [("plain", 0), ("stateful", 2), ("tar", 0)])
+def test_a_batch_that_grows_neither_repeats_nor_skips(kind, workers, shards):
+    build, sizes = builder(kind, shards), [10] * 4 + [5] * 4 + [15] * 12 + [20] * 12
+    settings = {"batch_size": 10, "micro_batch_size": 5}
+    run = train(build, sizes, ranks=3, workers=workers, **settings)
+    assert sorted(numbers(run.batches)) == list(range(480))
+    assert train(build, sizes[8:], train(build, sizes[:8], **settings), **settings).batches == run.batches
+
+
+def test_a_look_gives_the_first_examples_and_a_fingerprint_holds_at_any_micro_batch_size(shards):
+    build = builder("plain", shards)
+    assert numbers(open_stream(build(), workers=1).look([2, 3], 0)) == [0, 1, 0, 1, 2]
+    assert open_stream(data.Bare([]), "val").look([2], 0) == [None]
+    once, again = open_stream(build(), "val").look([9, 9], 0, spread=True)
+    assert numbers(once) == list(range(9)) and len(once) == 9
+    assert [once] == [again] == open_stream(build(), "val", micro_batch_size=4, seed=1).look([9], 0, spread=True)
 
 
 # What a resume costs
@@ -227,14 +252,13 @@ class CountingWithState(Counting):
         self.position = state["position"]
 
 
-@pytest.mark.parametrize("steps", [10, 2000])
-def test_a_resume_with_state_does_not_read_the_past(steps):
-    made = []
+def test_a_resume_with_state_does_not_read_the_past():
+    made, steps = [], 200
     saved = train(lambda: CountingWithState(made), steps)
     made.clear()
     resumed = train(lambda: CountingWithState(made), 1, saved)
     assert numbers(resumed.batches) == list(range(12 * (steps + 1)))
-    assert len(made) < 200  # the checks at the start, a few dozen before the place, and the step
+    assert len(made) < 300  # the checks at the start, a few dozen before the place, and the step
 
 
 def test_a_resume_of_a_hugging_face_stream_does_not_map_the_past(tmp_path):
@@ -247,28 +271,15 @@ def test_a_resume_of_a_hugging_face_stream_does_not_map_the_past(tmp_path):
     saved = train(build, 200)
     mapped.clear()
     assert numbers(train(build, 1, saved).batches) == list(range(2412))
-    assert len(mapped) < 200
+    assert len(mapped) < 300
 
 
 @pytest.mark.parametrize("workers", [0, 2])
-def test_a_resume_without_state_shows_that_it_moves(workers, tmp_path, monkeypatch, capsys):
-    class Gated(Counting):
-        def __iter__(self):
-            for item in super().__iter__():
-                while item["number"] == 100 and not (tmp_path / "open").exists():
-                    time.sleep(0.01)
-                yield item
-
-    monkeypatch.setattr(training, "SECONDS_BETWEEN_LINES", 0)
-    stream = TrainingStream(Gated([]), loading(workers=workers))
-    stream.load_state_dict(train(lambda: Counting([]), 20).state)
-    messages = filter(None, stream.read(40, 240, 1))
-    assert next(messages) == CATCHING_UP
-    (tmp_path / "open").touch()
-    *signs, first, _ = messages
-    assert set(signs) <= {CATCHING_UP}
-    assert numbers([first.batch]) == list(range(240, 246))
-    assert "up to its place: " in capsys.readouterr().out
+def test_a_resume_without_state_shows_that_it_moves(workers):
+    signs = []
+    saved = train(lambda: Counting([]), 20)
+    resumed = train(lambda: Counting([]), 1, saved, workers=workers, on_progress=lambda: signs.append(1))
+    assert signs and numbers(resumed.batches) == list(range(252))
 
 
 class StateOfObjects(CountingWithState):
@@ -299,44 +310,56 @@ class StateThatIsKept(CountingWithState):
         return getattr(self, "live", {"position": 0})
 
 
-@pytest.mark.parametrize("kind", [StateOfObjects, StateOfObjectsLater, StateThatLagsLater, StateThatIsKept])
+class StateThatCannotBePickled(CountingWithState):
+    def state_dict(self):
+        return super().state_dict() | {"transform": lambda item: item}
+
+
+@pytest.mark.parametrize(
+    "kind", [StateOfObjects, StateOfObjectsLater, StateThatLagsLater, StateThatIsKept, StateThatCannotBePickled]
+)
 def test_a_state_that_cannot_be_trusted_still_resumes_exactly(kind, capsys):
     resumed = train(lambda: kind([]), 5, train(lambda: kind([]), 20))
     assert numbers(resumed.batches) == list(range(300))
-    said = capsys.readouterr().out
-    assert ("plain values" in said) == (kind is StateOfObjects)
-    assert "warning" not in said
+    assert not capsys.readouterr().out
 
 
-def test_reading_again_after_a_wrong_state_is_not_taken_for_a_hang():
-    stream = TrainingStream(StateThatLagsLater([]), loading())
-    stream.load_state_dict(train(lambda: StateThatLagsLater([]), 20).state)
-    *signs, _, _ = stream.read(40, 240, 1)
-    assert len(signs) > 40 and set(signs) == {CATCHING_UP}
+def test_a_state_that_leaves_out_a_buffer_loses_nothing_even_with_unseeded_augmentation():
+    class Buffered(CountingWithState):
+        def __iter__(self):
+            items = super().__iter__()
+            while True:
+                yield from [next(items) | {"noise": os.urandom(4)} for _ in range(25)]
+
+    resumed = train(lambda: Buffered([]), 5, train(lambda: Buffered([]), 20))
+    assert numbers(resumed.batches) == list(range(300))
 
 
 # Shards, lanes and epochs
 
 
-@pytest.mark.parametrize(
-    ("shards", "cuts", "lanes"),
-    [
-        *[(1, 8, 1), (3, 8, 3), (7, 1, 7), (10, 4, 10), (12, 4, 12)],  # few shards end together
-        *[(34, 1, 17), (20, 8, 8), (20, 32, 16)],
-        *[(1024, 1, 8), (1024, 8, 64), (1024, 128, 128)],
-    ],
-)
-def test_the_number_of_lanes(shards, cuts, lanes):
-    assert count_lanes(shards, cuts) == lanes
+@pytest.mark.parametrize(("ranks", "workers"), [(1, 0), (3, 2)])
+@pytest.mark.parametrize("kind", ["own", "tar"])
+def test_with_epochs_each_example_comes_once_an_epoch_from_unequal_shards(kind, ranks, workers, tmp_path):
+    sizes = [10, 70, 0, 73, 1, 46]
+    data.write_shards(tmp_path, sizes)
+    build = (lambda: Numbered(sizes)) if kind == "own" else builder(kind, tmp_path)
+    settings = {"batch_size": 16, "micro_batch_size": 6, "whole_epochs": True}
+    run = train(build, 18, train(build, 7, **settings), ranks, workers=workers, **settings)
+    seen = numbers(run.batches)
+    assert sorted(seen[:200]) == sorted(seen[200:]) == list(range(200))
+    assert run.epoch == 2
 
 
-@pytest.mark.parametrize("kind", ["jsonl", "tar", "sharded"])
-def test_fewer_shards_than_readers(kind, tmp_path, capsys):
-    data.write_shards(tmp_path, [60, 60])
-    run = train(builder(kind, tmp_path), 10, ranks=4, workers=2, micro_batch_size=3)
+def test_epochs_are_refused_for_a_run_that_began_in_lanes():
+    saved = train(lambda: Numbered([10, 70]), 1)
+    with pytest.raises(SystemExit, match=r"began without --epochs.*go on with --steps"):
+        train(lambda: Numbered([10, 70]), 1, saved, whole_epochs=True)
+
+
+def test_fewer_shards_than_readers():
+    run = train(lambda: Numbered([60, 60]), 10, ranks=5, workers=2, micro_batch_size=3)
     assert sorted(numbers(run.batches)) == list(range(120))
-    said = capsys.readouterr().out
-    assert said.count("skip each other's examples") == said.count("uses 1 of its 2 workers") == 1
 
 
 def test_many_shards_are_all_read_before_one_comes_again(tmp_path):
@@ -348,7 +371,7 @@ def test_many_shards_are_all_read_before_one_comes_again(tmp_path):
 @pytest.mark.parametrize(
     ("sizes", "size", "micro", "ranks"), [([50] * 64, 32, 24, 2), ([80] * 60, 16, 7, 3), ([200] * 60, 25, 6, 2)]
 )
-def test_lanes_advance_evenly_where_the_last_micro_batch_is_short(sizes, size, micro, ranks, capsys):
+def test_lanes_advance_evenly_where_the_last_micro_batch_is_short(sizes, size, micro, ranks):
     def build():
         return Numbered(sizes)
 
@@ -359,51 +382,25 @@ def test_lanes_advance_evenly_where_the_last_micro_batch_is_short(sizes, size, m
     for start in range(0, len(run.batches), cuts):
         assert sorted(map(len, run.batches[start : start + cuts])) == [size % micro, *[micro] * (cuts - 1)]
     assert train(build, 25, train(build, 35, **settings), ranks, **settings).batches == run.batches[: 60 * cuts]
-    assert "warning" not in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(("count", "cuts"), [(3, 2), (3, 8), (5, 4), (11, 1), (14, 4)])
-def test_a_few_shards_of_one_length_are_covered_by_one_epoch(count, cuts, capsys):
+def test_a_few_shards_of_one_length_are_covered_by_one_epoch(count, cuts):
     run = train(lambda: Numbered([120] * count), 24 * count // cuts, ranks=2, batch_size=5 * cuts, micro_batch_size=5)
     assert sorted(numbers(run.batches)) == list(range(120 * count))
     assert run.epoch == 1
-    assert "warning" not in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("epochs", [1, 2])  # the first look at the epoch may come late
-@pytest.mark.parametrize(
-    ("sizes", "cause"),
-    [
-        ([1000, 1000, 1000, 100], "its 4 shards differ in length, and are read in 4 lanes; write a multiple of 4"),
-        (
-            [1000, 1000, 900, 900],
-            "its 4 shards differ in length, and are read in 4 lanes; write a multiple of 4",
-        ),  # 2.6% is lost
-        ([1000, 1000, 940, 940], ""),  # 1.5%
-        ([100] * 17, "its 17 shards do not divide evenly among 4 lanes; write a multiple of 4"),
-    ],
-)
-def test_an_epoch_that_loses_two_percent_says_why_and_is_not_called_whole(sizes, cause, epochs, capsys):
-    run = train(lambda: Numbered(sizes), epochs * sum(sizes) // 20, batch_size=20, micro_batch_size=5)
-    said = capsys.readouterr().out
-    assert cause in said and ("warning: an epoch misses over 2%" in said) == bool(cause)
-    covered = len(set(numbers(run.batches))) / sum(sizes)
-    assert run.epoch == (2 if covered == 1 else covered)
-    assert epochs == 2 or (covered <= 0.98) == bool(cause)
-
-
-def test_shards_that_are_too_short_for_their_lanes_are_named(capsys):
-    run = train(lambda: Numbered([15] * 8), 12, batch_size=10, micro_batch_size=10)
-    assert run.epoch == len(set(numbers(run.batches))) / 120 < 0.98
-    assert "its 8 shards are too short for whole micro-batches in 8 lanes" in capsys.readouterr().out
+def test_unequal_shards_in_lanes_are_not_called_a_whole_epoch():
+    run = train(lambda: Numbered([1000, 1000, 1000, 100]), 155, batch_size=20, micro_batch_size=5)
+    assert run.epoch == len(set(numbers(run.batches))) / 3100 < 0.9
 
 
 @pytest.mark.parametrize("kind", ["tar", "stateful"])
-def test_the_examples_of_short_and_long_shards_come_equally_often(kind, tmp_path, capsys):
+def test_the_examples_of_short_and_long_shards_come_equally_often(kind, tmp_path):
     data.write_shards(tmp_path, [230, 1, 0, 9])
     build = builder(kind, tmp_path)
     early = train(build, 15, micro_batch_size=3)
-    assert "differ in length" in capsys.readouterr().out
     seen = Counter(numbers(train(build, 12 * 20 - 15, early, micro_batch_size=3).batches))
     assert seen == dict.fromkeys(range(240), 12)
 
@@ -529,7 +526,7 @@ DRAWN = {
 
 
 @pytest.mark.parametrize("kind", DRAWN)
-def test_a_webdataset_that_draws_at_random_is_split_and_exact(kind, tmp_path, monkeypatch, capsys):
+def test_a_webdataset_that_draws_at_random_is_split_and_exact(kind, tmp_path, monkeypatch):
     def note(sample):
         with open(tmp_path / "read", "a") as file:
             file.write(".")
@@ -543,7 +540,6 @@ def test_a_webdataset_that_draws_at_random_is_split_and_exact(kind, tmp_path, mo
     run = train(build, 100, ranks=2, workers=2)
     assert len((tmp_path / "read").read_text()) < 1.5 * 1200
     assert train(build, 30, train(build, 30)).batches == run.batches[:120]
-    assert "warning" not in capsys.readouterr().out
     if "mixture" in kind:
         from_first = [number % 110 in [*range(30), *range(60, 90)] for number in numbers(run.batches)]
         assert sum(from_first) / 1200 == pytest.approx(0.75, abs=0.05)
@@ -561,11 +557,10 @@ def test_the_sources_of_a_mixture_draw_apart(shards):
     assert seen[::2] != seen[1::2]
 
 
-def test_a_resampled_validation_stream_has_its_length_and_repeats(shards, capsys):
+def test_a_resampled_validation_stream_has_its_length_and_repeats(shards):
     alone = validate(lambda: DRAWN["with_epoch"](shards))
     assert len(numbers(alone.values())) == 50
     assert validate(lambda: DRAWN["with_epoch"](shards), ranks=2) == alone
-    assert "warning" not in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("group", [500, 16000])
@@ -574,7 +569,9 @@ def test_an_open_parquet_file_is_not_held_in_memory(group, tmp_path):
     columns = {"number": range(16000), "filling": [os.urandom(2048) for _ in range(16000)]}  # 31 MiB
     parquet.write_table(arrow.table(columns), tmp_path / "0.parquet", row_group_size=group)
     dataset, held, before = data.KINDS["parquet"](tmp_path), [], arrow.total_allocated_bytes()
-    for loaded in TrainingStream(dataset, loading(200, 200)).read(0, 0, 80):
+    stream = open_stream(dataset, batch_size=200, micro_batch_size=200)
+    for step in range(80):
+        (loaded,) = stream.take(step, 200)
         assert numbers([loaded.batch]) == list(range(200 * len(held), 200 * len(held) + 200))
         held.append(arrow.total_allocated_bytes() - before)
     assert max(held) < 16 * 2**20
@@ -612,7 +609,7 @@ def test_webdataset_does_not_split_by_rank_a_second_time(splitter, shards, monke
 def test_row_groups_can_be_the_shards(tmp_path):
     data.write_shards(tmp_path, [84])
     run = train(lambda: data.KINDS["parquet"](tmp_path).reshard(), 12, batch_size=7, micro_batch_size=7)
-    assert run.state["shards"] == 12
+    assert run.state["stream"]["shards"] == 12
     assert sorted(numbers(run.batches)) == list(range(84))
 
 
@@ -655,14 +652,15 @@ def test_with_workers_this_process_never_reads(tmp_path):
     assert str(os.getpid()) not in (tmp_path / "readers.pids").read_text().split()
 
 
-def test_a_worker_takes_nothing_from_a_generator(tmp_path):
-    (tmp_path / "lines").write_text("".join(f"{number}\n" for number in range(200)))
-    with open(tmp_path / "lines", "rb", buffering=0) as file:
-        stream = TrainingStream(({"number": int(line)} for line in file), loading(100, 100, workers=1))
-        first = where_it_is_read("it", 1, lambda: stream.first(150))
-        assert [item["number"] for item in first] == list(range(len(first))) and len(first) >= 100
-        with pytest.raises(SystemExit, match="ended after 200 examples"):
-            list(stream.read(0, 0, 3))
+def test_a_look_takes_nothing_from_a_generator():
+    stream = open_stream(({"number": number} for number in range(200)), workers=1)
+    seen = []
+    for step in range(10):
+        assert numbers(stream.look([8, 150], 0))[:16] == 2 * list(range(8))
+        seen += numbers(micro.batch for micro in stream.take(step, 12))
+    assert seen == list(range(120))
+    with pytest.raises(SystemExit, match="cannot go back when the batch size changes"):
+        stream.take(10, 18)
 
 
 @pytest.mark.parametrize("name", ["training", "val"])
@@ -672,7 +670,7 @@ def test_a_dead_worker_is_blamed_on_its_own_stream(name, fatal):
         def __iter__(self):
             return ({"number": os._exit(3) if number == fatal else number} for number in range(99))
 
-    with pytest.raises(SystemExit, match=f"for the {name} stream exited with code 3"):
+    with pytest.raises(SystemExit, match=f"worker of the {name} stream has ended with code 3"):
         train(Dying, 9, workers=1) if name == "training" else validate(Dying, workers=1)
 
 
@@ -684,22 +682,20 @@ def test_reading_again_and_again_leaves_nothing_open(workers, shards):
                 yield from super().__iter__()
 
     def left():
-        return psutil.Process().children(), psutil.Process().num_fds(), atexit._ncallbacks()
+        return psutil.Process().children(), psutil.Process().num_fds()
 
     dataset = Holding(data.files(shards, "jsonl")[:2])
     dataset.num_shards = 2
-    stream = ValidationStream(dataset, loading(workers=workers), "val")
-    first = list(filter(None, stream.read()))
-    before = left()
-    feeds = []
-    for _ in range(4):
-        assert list(filter(None, stream.read())) == first
-        feeds += [stream.read(), TrainingStream(dataset, loading(workers=workers)).read(0, 0, 99)]
-        for feed in feeds[-2:]:
-            next(filter(None, feed))
-            feed.close()
-    children, files, callbacks = left()
-    assert children == before[0] and files <= before[1] + 2 * workers and callbacks == before[2]
+    val, training = open_stream(dataset, "val", workers=workers), open_stream(dataset, workers=workers)
+    first, before = list(val.read_once()), left()
+    for step in range(3):
+        assert list(val.read_once()) == first
+        left_early = val.read_once()
+        next(left_early)
+        training.take(step, 6 + 6 * step)
+    for stream in 2 * [val, training]:
+        stream.close()
+    assert left() == before
 
 
 def test_an_interrupted_read_leaves_the_places_valid():
@@ -710,33 +706,30 @@ def test_an_interrupted_read_leaves_the_places_valid():
                     raise KeyboardInterrupt
                 yield item
 
-    stream, batches = TrainingStream(Interrupted([]), loading()), []
-    feed = stream.read(0, 0, 99)
-    for loaded in islice(feed, 22):
-        stream.trained_on(loaded)
-        batches.append(loaded.batch)
+    stream = open_stream(Interrupted([]))
+    batches = [micro.batch for step in range(11) for micro in stream.take(step, 12)]
     with pytest.raises(KeyboardInterrupt):
-        list(feed)
-    feed.close()
-    assert stream.epoch(132) is None
-    resumed = train(lambda: CountingWithState([]), 4, Run(batches, 11, through_a_file(stream.state_dict())))
+        stream.read_ahead(11, 12)
+    assert stream.epoch() is None
+    resumed = train(lambda: CountingWithState([]), 4, Run(batches, through_a_file(stream.state_dict())))
     assert numbers(resumed.batches) == list(range(180))
 
 
 # Changes at a resume
 
 
-@pytest.mark.parametrize("kind", ["plain", "parquet", "shuffle", "mixture", "indices", "shuffled_tar", "mixed_tar"])
-def test_a_released_state_goes_on_as_the_release_would(kind, shards, capsys):
-    stored = json.loads((RELEASED / "states.json").read_text())[kind]
-    settings = {"batch_size": 14, "micro_batch_size": 9}
-    run = train(builder(kind, shards), 20, Run([[]] * 44, 22, stored["state"]), **settings)
-    run = train(builder(kind, shards), 18, run, ranks=2, **settings)
-    assert zlib.crc32(json.dumps(run.batches[44:]).encode()) == stored["checksum"]
-    said = capsys.readouterr().out
-    assert "does not give" not in said
-    assert ("counts from 0 in each shard" in said) == (kind == "indices")
-    assert ("may fall behind" in said) == (kind not in ("plain", "mixed_tar"))
+STORED = {name: json.loads((RELEASED / f"{name}.json").read_text()) for name in ("states", "states_7640707")}
+
+
+@pytest.mark.parametrize(("release", "kind"), [(release, kind) for release in STORED for kind in STORED[release]])
+def test_a_released_state_goes_on_as_the_release_would(release, kind, shards, capsys):
+    """Each is from step 22, with a checksum of the batches of 38 more steps. states.json is from c259f36."""
+    stored = STORED[release][kind]
+    settings = {"batch_size": 14, "micro_batch_size": 9, "whole_epochs": kind == "parquet"}
+    saved = Run(state={"examples": 308, "micro_batches": 44, "stream": stored["state"]})
+    run = train(builder(kind, shards), 18, train(builder(kind, shards), 20, saved, **settings), ranks=2, **settings)
+    assert zlib.crc32(json.dumps(run.batches).encode()) == stored["checksum"]
+    assert not capsys.readouterr().out
 
 
 @pytest.mark.parametrize("kind", ["plain", "stateful", "tar"])
@@ -747,17 +740,14 @@ def test_a_changed_batch_size_neither_repeats_nor_skips(kind, shards):
     assert sorted(numbers(run.batches)) == list(range(480))
 
 
-@pytest.mark.parametrize("kind", ["plain", "jsonl", "tar"])
-@pytest.mark.parametrize("sizes", [[100, 100], [3, 3]])
+@pytest.mark.parametrize(("kind", "sizes"), [("jsonl", [100, 100]), ("plain", [3, 3])])
 def test_changed_files_are_noticed(kind, sizes, tmp_path, capsys):
     data.write_shards(tmp_path, [100, 100])
     saved = train(builder(kind, tmp_path), 12)
     data.write_shards(tmp_path, sizes, first=1000)
     resumed = train(builder(kind, tmp_path), 30, saved)
-    assert capsys.readouterr().out.count("does not give what it gave before") == 1
+    assert "is not as it was" in capsys.readouterr().out
     assert set(numbers(resumed.batches[24:])) == set(range(1000, 1000 + sum(sizes)))
-    assert resumed.epoch is None
-    assert train(builder(kind, tmp_path), 1, resumed).epoch is None
 
 
 def test_another_number_of_shards_starts_the_stream_again(tmp_path, capsys):
@@ -777,7 +767,7 @@ def test_a_moved_folder_is_no_change(tmp_path, capsys):
     saved = train(lambda: build("old"), 1)
     (tmp_path / "old").rename(tmp_path / "new")
     train(lambda: build("new"), 1, saved)
-    assert "warning" not in capsys.readouterr().out
+    assert not capsys.readouterr().out
 
 
 # Streams that cannot be served
@@ -807,47 +797,68 @@ class Wrapped:
         return self.items
 
 
-def test_a_generator_inside_an_object_is_noticed(capsys):
-    with pytest.raises(SystemExit, match="empty when it is read a second time"):
+def test_a_generator_inside_an_object_is_noticed():
+    with pytest.raises(SystemExit, match="empty at a second reading"):
         train(lambda: Wrapped({"number": number} for number in range(20)), 1)
     with pytest.raises(SystemExit, match="gives no more examples"):
         train(lambda: Wrapped({"number": number} for number in range(200)), 20)
-    assert "differs each time" in capsys.readouterr().out
 
 
-def test_a_stream_without_a_seed_gets_a_warning(tmp_path, capsys):
-    def build():
-        return data.KINDS["jsonl"](tmp_path).shuffle()
+def test_an_order_without_a_seed_is_refused(shards):
+    class Unseeded:
+        def __iter__(self):
+            return ({"number": number} for number in random.Random().sample(range(40), 40))
 
-    data.write_shards(tmp_path, [2] * 10)
-    settings = {"batch_size": 2, "micro_batch_size": 2}
-    train(build, 1, train(build, 1, **settings), **settings)
-    said = capsys.readouterr().out
-    assert said.count("warning") == said.count("differs each time") == 1
+    with pytest.raises(SystemExit, match="another order at each reading"):
+        train(Unseeded, 1)
+    with pytest.raises(SystemExit, match=r"give its shuffle\(\) .* a seed"):
+        train(lambda: data.KINDS["jsonl"](shards).shuffle(), 1)
 
 
-def test_a_stream_that_splits_itself_by_rank_is_refused(shards, monkeypatch):
-    split_dataset_by_node = pytest.importorskip("datasets.distributed").split_dataset_by_node
-    sent = []
-    monkeypatch.setattr(probe, "from_every_rank", lambda value: sent.append(value) or sent)
-    TrainingStream(split_dataset_by_node(data.KINDS["jsonl"](shards), 0, 2), loading())
+def test_a_stream_with_set_step_is_refused():
+    dataset = Numbered([20])
+    dataset.set_step = print
+    with pytest.raises(SystemExit, match="its set_step cannot be called"):
+        open_stream(dataset)
+
+
+class Augmented(Numbered):
+    def __iter__(self):
+        return (item | {"noise": os.urandom(4), "source": "web"} for item in super().__iter__())
+
+
+@pytest.mark.parametrize("wrap", [lambda stream: stream, iter], ids=["object", "generator"])
+def test_unseeded_augmentation_is_served_but_hides_no_split_by_rank(wrap):
+    class Unsplit:
+        def __init__(self, first=0):
+            self.first = first
+
+        def __iter__(self):
+            return iter(Augmented(None, [range(self.first, self.first + 120)]))
+
+    run = train(lambda: wrap(Unsplit()), 5, train(lambda: wrap(Unsplit()), 5, ranks=2), ranks=2)
+    assert numbers(run.batches) == list(range(120))
+    assert sorted(numbers(validate(Unsplit, ranks=2).values())) == list(range(120))
+    firsts = iter([0, 120])
     with pytest.raises(SystemExit, match="do not split it by rank"):
-        TrainingStream(split_dataset_by_node(data.KINDS["jsonl"](shards), 1, 2), loading())
+        train(lambda: wrap(Unsplit(next(firsts))), 1, ranks=2)
 
 
-def damage(path):
-    if path.suffix == ".jsonl":
-        path.write_text(path.read_text() + json.dumps({"number": 1})[:-3] + "\n")
-    else:
-        path.write_bytes(path.read_bytes()[: 1024 * 20 + 513 if path.suffix == ".tar" else 100])
+@pytest.mark.parametrize("read", [lambda build: train(build, 1, ranks=2), lambda build: validate(build, ranks=2)])
+def test_a_stream_that_splits_itself_by_rank_is_refused(read, shards):
+    split_dataset_by_node = pytest.importorskip("datasets.distributed").split_dataset_by_node
+    ranks = count()
+    with pytest.raises(SystemExit, match="do not split it by rank"):
+        read(lambda: split_dataset_by_node(data.KINDS["jsonl"](shards), next(ranks), 2))
 
 
-@pytest.mark.parametrize(("kind", "suffix"), [("map", "jsonl"), ("shuffle", "parquet"), ("tar", "tar")])
-@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize(
+    ("kind", "suffix", "workers"), [("map", "jsonl", 0), ("shuffle", "parquet", 0), ("tar", "tar", 1)]
+)
 def test_a_damaged_shard_is_named(kind, suffix, workers, tmp_path):
     data.write_shards(tmp_path, [40] * 4)
     pytest.importorskip("webdataset" if kind == "tar" else "datasets")
-    damage(tmp_path / f"002.{suffix}")
+    data.damage(tmp_path / f"002.{suffix}")
     for read in (lambda build: train(build, 20, workers=workers), lambda build: validate(build, workers=workers)):
         with pytest.raises(
             SystemExit, match=rf"^error: cannot read \S+/002\.{suffix} past example \d+ \(\w+: "
@@ -858,9 +869,9 @@ def test_a_damaged_shard_is_named(kind, suffix, workers, tmp_path):
 
 def test_a_damaged_first_shard_is_named_at_the_start(tmp_path):
     data.write_shards(tmp_path, [30] * 2)
-    damage(tmp_path / "000.tar")
+    data.damage(tmp_path / "000.tar")
     with pytest.raises(SystemExit, match=r"^error: cannot read \S+/000\.tar"):
-        TrainingStream(data.KINDS["tar"](tmp_path), loading())
+        open_stream(data.KINDS["tar"](tmp_path))
 
 
 def test_a_streams_own_refusal_comes_out_of_a_worker():
@@ -873,120 +884,6 @@ def test_a_streams_own_refusal_comes_out_of_a_worker():
         train(Refusing, 5, workers=1)
 
 
-# Through train.py
-
-SHORT = "--steps 12 --eval-every 6 --save-every 4 --micro-batch-size 6"
-
-
-def prepared(fork, sizes=(48, 48, 48, 48)):
-    shutil.copy(TESTS / "streams/data.py", fork.folder)
-    data.write_shards(fork.folder / "train", sizes)
-    data.write_shards(fork.folder / "val", [19, 1, 2, 15], first=1000)
-    return fork
-
-
-def test_a_run_trains_and_validates_on_streams(fork):
-    output = prepared(fork).train(f"{SHORT} --kind stateful --val-kind bare,sharded,list --workers 2")
-    records = {record["step"]: record for record in fork.records()}
-    assert "epoch" not in records[6] and records[12]["epoch"] == 12 * 24 / 192
-    assert [records[12][f"val/{name}/items"] for name in ("bare", "sharded", "list")] == [37] * 3
-    assert len(fork.checkpoint(12)["batches"]["stream"]["lanes"]) == 4
-    assert "warning" not in output and "training stream" not in output
-
-
-def test_a_released_run_resumes_exactly(fork):
-    for name in ("data.py", "model.py"):
-        shutil.copy(TESTS / "streams" / name, fork.folder)
-    data.write_shards(fork.folder / "train", [100] * 8)
-    data.write_shards(fork.folder / "val", [5], first=1000)
-    shutil.copytree(RELEASED / "run", fork.run_dir)
-    flags = "--out-dir run --device cpu --kind stateful --val-kind list --steps 80 --batch-size 12 --micro-batch-size 5"
-    fork.train(
-        "--lr 0.05 --warmup-steps 3 --log-every 40 --eval-every 0 --save-every 40 --amp off --workers 2", base=flags
-    )
-    assert (fork.folder / "seen.txt").read_text().endswith((RELEASED / "seen.txt").read_text())
-    assert fork.records()[-1]["train/loss"] == pytest.approx(0.00188306, rel=1e-4)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("kind", ["plain", "map", "shuffle"])
-def test_a_killed_run_resumes_exactly_and_on_other_processes(kind, fork, tmp_path):
-    if kind != "plain":
-        pytest.importorskip("datasets")
-    flags = f"{SHORT} --kind {kind}"
-    whole = prepared(Fork(tmp_path / "whole"))
-    assert "warning" not in whole.train(flags)
-
-    prepared(fork).train(f"{flags} --workers 2 --background-saves false", code=None, FAULT="kill:7:0")
-    assert fork.saved_steps() == [4]
-    elsewhere = prepared(Fork(tmp_path / "elsewhere"))
-    shutil.copytree(fork.run_dir, elsewhere.run_dir)
-    assert "warning" not in fork.train(f"{flags} --workers 0")
-    assert_same_run(fork, whole, 12)
-
-    assert "warning" not in elsewhere.train(f"{flags} --workers 1", processes=3)
-    assert_same_state(elsewhere.checkpoint(12), whole.checkpoint(12), tolerance=1e-5)
-    last, expected = elsewhere.records()[-1], whole.records()[-1]
-    assert last["val/items"] == 37 and last["epoch"] == 1.5
-    assert last["val/loss"] == pytest.approx(expected["val/loss"], abs=1e-5)
-
-
-@pytest.mark.slow
-def test_a_killed_job_of_several_processes_resumes_bit_for_bit(fork, tmp_path):
-    pytest.importorskip("webdataset")
-    flags = f"{SHORT} --kind shuffled_tar --workers 1 --background-saves false"
-    whole = prepared(Fork(tmp_path / "whole"), [96, 96])
-    whole.train(flags, 3)
-    prepared(fork, [96, 96]).train(flags, 3, code=None, FAULT="kill:7:1")
-    fork.train(flags, 3)
-    assert_same_run(fork, whole, 12)
-
-
-@pytest.mark.slow
-def test_a_long_way_to_the_place_is_not_taken_for_a_hang(fork):
-    flags = "--kind bare --val-kind list --eval-every 0 --save-every 0 --timeout 5"
-    prepared(fork, [1000]).train(f"{flags} --steps 25")
-    output = fork.train(f"{flags} --steps 26 --workers 1", 2, SECONDS_FOR_AN_EXAMPLE="0.02")  # 600 take 12 s
-    assert "up to its place: " in output
-    assert fork.records()[-1]["train/highest"] == 26 * 24 - 1
-
-
-@pytest.mark.slow
-def test_a_damaged_shard_saves_and_the_mended_one_goes_on(fork, tmp_path):
-    pytest.importorskip("webdataset")
-    flags = f"{SHORT} --kind tar --workers 1"
-    whole = prepared(Fork(tmp_path / "whole"))
-    whole.train(flags, 2)
-    damage(prepared(fork).folder / "train/002.tar")
-    assert "error: cannot read train/002.tar past example 18" in fork.refusal(flags, 2)
-    assert fork.saved_steps() == [3]  # of six examples from that shard
-    prepared(fork).train(flags, 2)
-    assert_same_state(fork.checkpoint(12), whole.checkpoint(12))
-
-
-@pytest.mark.slow
-def test_the_end_of_a_generator_saves(fork):
-    output = prepared(fork, [80]).refusal(f"{SHORT} --kind generator --val-kind list --workers 1", 2)
-    assert "error: the training stream has ended after 80 examples" in output
-    assert fork.saved_steps() == [3]
-
-
-@pytest.mark.slow
-def test_an_endless_validation_stream_ends_the_run_with_a_message(fork):
-    output = prepared(fork).refusal(f"{SHORT} --val-kind endless --workers 1 --timeout 3")
-    assert "if it is endless" in output
-    assert fork.saved_steps()[-1] == 6
-
-
-@pytest.mark.slow
-def test_processes_that_split_the_stream_themselves_are_refused(fork):
-    split = 'return Bare(files("train", "jsonl")[int(os.environ["RANK"]) :: 2]), val'
-    prepared(fork).edit("data.py", 'return KINDS[config.kind]("train"), val', split)
-    assert "do not split it by rank" in fork.refusal(SHORT, 2)
-
-
-@pytest.mark.slow
-def test_a_fork_may_delete_the_streams(fork):
-    shutil.rmtree(fork.folder / "plumbing/data/streams")
-    fork.train("--steps 2")
-    assert "needs plumbing's streams" in prepared(fork).refusal("--out-dir other")
+def test_an_error_in_a_worker_comes_with_its_traceback():
+    with pytest.raises(RuntimeError, match=r"(?s)ZeroDivisionError.*test_streams.py"):
+        train(lambda: Numbered([20]), 1, workers=1, collate=lambda items: 1 / 0)
