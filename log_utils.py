@@ -1,5 +1,6 @@
 """Accumulate, reduce, reshape and deliver dicts of metrics. Copied alone, it needs only the standard library.
 
+Tensors and arrays work, though it imports neither torch nor numpy: a program that has one has done so.
 With log_relay/ beside it, `python log_utils.py relay RUN --to wandb` feeds a run's metrics.jsonl to a tracker.
 """
 
@@ -10,15 +11,14 @@ import json
 import math
 import mmap
 import os
-import pickle
 import re
+import runpy
 import sys
-import warnings
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from contextvars import ContextVar
 from fnmatch import fnmatchcase
+from functools import reduce
 from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any
@@ -28,49 +28,22 @@ Transform = Callable[[Record], Record]
 Sink = Callable[[Record], Any]
 Folder = os.PathLike[str] | str
 METRICS_FILE = "metrics.jsonl"
-WANDB_FILE = "wandb_run.json"
 
 
 def accum_log(log: Record, new: Mapping[str, Any]) -> Record:
     """Adds `new` into `log`, key by key, and never waits for a device. dict(log) is a snapshot."""
     for key, value in new.items():
-        log[key] = _add(key, log.get(key), value)
+        try:
+            log[key] = _add(log.get(key), value)
+        except Exception as error:
+            error.add_note(f"while adding up {key!r}, which must be of one kind and shape")
+            raise
     return log
 
 
-def maybe_transform(glob: str, fn: Callable[[Any], Any]) -> Transform:
-    """Applies `fn` to the value of each key that matches. None or a histogram stays, if `fn` cannot take it."""
-
-    def apply(value: Any) -> Any:
-        if value is None or is_histogram(value):
-            with suppress(Exception):
-                return _calculate(fn, value)
-            return value
-        return _calculate(fn, value)
-
-    return lambda record: {k: apply(v) if _matches(k, glob) else v for k, v in record.items()}
-
-
-def make_log_fn(*sinks: Sink) -> Callable[[Record], None]:
-    """Returns a function that hands each sink its own copy of a record, on global rank 0 only."""
-    _warned.set(frozenset())  # a new run gets its own warnings
-
-    def log_fn(record: Record) -> None:
-        token = _inside_sink.set(True)
-        try:
-            for sink in sinks if _rank() == 0 else ():
-                sink(_map_leaves(lambda value: value, record))
-        finally:
-            _inside_sink.reset(token)
-
-    return log_fn
-
-
 def reduce_log(log: Mapping[str, Any]) -> Record:
-    """Combines every rank's log into floats and histograms. A collective: all ranks must call it."""
-    if _inside_sink.get():
-        raise RuntimeError("reduce_log would hang in a sink, which runs on rank 0 alone; call log_fn(reduce_log(log))")
-    rank_logs = _gather({key: _for_other_ranks(key, value) for key, value in log.items() if value is not None})
+    """Combines every rank's log into floats and histograms. A collective: all ranks must call it, so no sink may."""
+    rank_logs = _all_gather({key: _for_other_ranks(key, value) for key, value in log.items() if value is not None})
     total: Record = {}
     for rank_log in rank_logs:
         for value in rank_log.values():
@@ -79,26 +52,45 @@ def reduce_log(log: Mapping[str, Any]) -> Record:
         accum_log(total, rank_log)
     results = {}
     for key, value in total.items():
-        owner = [key in rank_log for rank_log in rank_logs].index(True)
+        first_rank = [key in rank_log for rank_log in rank_logs].index(True)
         if isinstance(value, Collect):
-            results[key] = _reduce_collect(key, log.get(key), owner)
+            results[key] = _reduce_collect(key, log.get(key), first_rank)
         else:
-            results[key] = rank_logs[owner][key] if is_histogram(value) else float(value)
+            results[key] = rank_logs[first_rank][key] if is_histogram(value) else float(value)
     return {key: result for key, result in results.items() if result is not None}
 
 
-def jsonl_sink(run_dir: os.PathLike[str] | str) -> Sink:
-    """A sink that appends to the run's metrics.jsonl, with null for numbers that are not finite."""
+def make_log_fn(*sinks: Sink) -> Callable[[Record], None]:
+    """Returns a function that hands each sink its own copy of a record, on global rank 0 only."""
 
-    def append(record: Record) -> None:
-        with_nans = json.dumps(dict(record), default=lambda value: _plain(value, otherwise=str))
-        line = json.dumps(json.loads(with_nans, parse_constant=lambda _: None))
-        path = Path(os.fspath(run_dir), METRICS_FILE)  # anew each time: run_dir may name another folder by now
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("ab") as file:  # closing makes the line visible to other NFS clients
-            file.write(f"{line}\n".encode())
+    def log_fn(record: Record) -> None:
+        if global_rank() == 0:
+            for sink in sinks:
+                sink(_map_leaves(lambda value: value, record))
 
-    return append
+    return log_fn
+
+
+# Transforms: each makes a new record from a record
+
+
+def maybe_transform(glob: str, fn: Callable[[Any], Any]) -> Transform:
+    """Applies `fn` to the value of each key that matches, unless that is None or a histogram."""
+
+    def apply(value: Any) -> Any:
+        return value if value is None or is_histogram(value) else _calculate(fn, value)
+
+    return lambda record: {k: apply(v) if _matches(k, glob) else v for k, v in record.items()}
+
+
+def derive(key: str, fn: Callable[..., Any], *sources: str) -> Transform:
+    """Adds `key` as `fn` of the values of `sources`, if all are there and none is None."""
+
+    def transform(record: Record) -> Record:
+        values = [record.get(source) for source in sources]
+        return dict(record) if any(value is None for value in values) else {**record, key: _calculate(fn, *values)}
+
+    return transform
 
 
 def include(*globs: str) -> Transform:
@@ -116,32 +108,28 @@ def rename(mapping: Mapping[str, str]) -> Transform:
     return lambda record: {mapping.get(k, k): v for k, v in record.items()}
 
 
-def derive(key: str, fn: Callable[..., Any], *sources: str) -> Transform:
-    """Adds `key` as `fn` of the values of `sources`, if all are there and none is None."""
-
-    def transform(record: Record) -> Record:
-        values = [record.get(source) for source in sources]
-        return dict(record) if any(value is None for value in values) else {**record, key: _calculate(fn, *values)}
-
-    return transform
-
-
 def compose(*fns: Callable[[Record], Any]) -> Callable[[Record], Any]:
     """Chains transforms left to right. The last may be a sink."""
+    return lambda record: reduce(lambda result, fn: fn(result), fns, dict(record))
 
-    def composed(record: Record) -> Any:
-        result = dict(record)
-        for stage, fn in enumerate(fns):
-            try:
-                result = fn(result)
-            except (AttributeError, TypeError) as error:
-                if isinstance(result, Mapping):
-                    raise
-                cause = f"stage {stage} of compose returned {_kind(result)}, which the next cannot take ({error})"
-                raise TypeError(f"{cause}; only the last may be a sink, and make_log_fn takes several") from error
-        return result
 
-    return composed
+def _matches(key: str, *globs: str) -> bool:
+    return any(key == glob or fnmatchcase(key, glob) for glob in globs)
+
+
+def _calculate(fn: Callable[..., Any], *values: Any) -> Any:
+    """Gives inf or NaN where a tensor would but floats raise, so that exp(800) or log(0) ends no run."""
+    try:
+        return fn(*values)
+    except OverflowError:
+        return math.inf
+    except (ZeroDivisionError, ValueError):
+        if all(isinstance(value, (int, float)) for value in values):
+            return math.nan
+        raise
+
+
+# Statistics
 
 
 class Statistic:
@@ -158,15 +146,8 @@ class Statistic:
         other.__dict__.update(self.__dict__, parts=parts)
         return other
 
-    def map(self, fn: Callable[[Any], Any]) -> Any:
-        """Returns a like statistic with `fn` applied to each part, be it a tensor, an array or a number."""
-        return self.with_parts(*map(fn, self.parts))
-
     def __float__(self) -> float:
         return float(self.parts[0])
-
-    def __format__(self, spec: str) -> str:
-        return format(float(self), spec) if spec else str(self)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({float(self)})"
@@ -179,9 +160,6 @@ class Sum(Statistic):
 class Mean(Statistic):
     """The mean of `weight` things. With a weight of 0 it counts for nothing, even if it is NaN."""
 
-    total = property(lambda self: self.parts[0])
-    weight = property(lambda self: self.parts[1])
-
     def __init__(self, value: Any, weight: Any = 1) -> None:
         value, weight = _wide_copy(value), _wide_copy(weight)
         if _is_tensor(weight):
@@ -190,7 +168,8 @@ class Mean(Statistic):
             self.parts = (value * float(weight) if weight else 0.0), weight
 
     def __float__(self) -> float:
-        return float(self.total) / float(self.weight) if self.weight else math.nan
+        total, weight = self.parts
+        return float(total) / float(weight) if weight else math.nan
 
 
 class Max(Statistic):
@@ -218,34 +197,26 @@ class Collect(Statistic):
         if not callable(fn) or not tensors:
             raise TypeError("Collect takes a function and then its inputs: Collect(roc_auc_score, labels, scores)")
         self.fn = fn
-        self.parts = tuple(_map_leaves(_copy, _with_first_axis(tensor)) for tensor in tensors)
+        self.parts = (_map_leaves(_copy, [_with_first_axis(tensor) for tensor in tensors]),)
 
     def combine(self, a: Any, b: Any) -> Any:
         return a, b  # a tree of pairs grows in constant time, and leaves its older self as it was
 
-    def map(self, fn: Callable[[Any], Any]) -> Any:
-        return self.with_parts(*[tuple(_map_leaves(fn, _pieces(part))) for part in self.parts])
-
-    def on_host(self) -> list[list[Any]]:
-        """The pieces of each input, on the CPU, and joined where they fit."""
-        inputs = [_pieces(part) for part in self.parts]
-        with suppress(Exception):  # compute() meets it again, where no other rank is left waiting
-            inputs = [[_join(pieces)] for pieces in inputs]
-        return _map_leaves(_to_host, inputs)
-
-    def compute(self, ranks: list[list[list[Any]]]) -> Any:
-        """Calls `fn` on what on_host() gave on each rank. Raises unless that makes a number or a histogram."""
-        wholes = [_join(list(chain(*pieces))) for pieces in zip(*ranks, strict=True)]
-        with warnings.catch_warnings(record=True) as complaints:
-            result = self.fn(*wholes)
-        if not is_histogram(result) and (isinstance(result, str) or math.isnan(result)):  # scikit-learn warns why
-            raise ValueError(complaints[-1].message if complaints else f"the function gave {result!r}")
-        for complaint in complaints:
-            _warn(str(complaint.message), once_for=str(complaint.message))
-        return result if is_histogram(result) else float(result)
+    def batches_on_host(self) -> list[list[Any]]:
+        """The inputs of each call, in order, on the CPU. Those that fit are joined first, to copy them at once."""
+        batches, stack = [], list(self.parts)
+        while stack:  # no recursion: the tree is as deep as there were steps
+            node = stack.pop()
+            if isinstance(node, tuple):
+                stack.extend(reversed(node))
+            else:
+                batches.append(node)
+        with suppress(TypeError, ValueError, RuntimeError):  # met again later, where no other rank is left waiting
+            batches = [_join_batches(batches)]
+        return _map_leaves(_to_host, batches)
 
     def __float__(self) -> float:
-        return float(self.compute([self.on_host()]))
+        return float(self.fn(*_join_batches(self.batches_on_host())))
 
     def __repr__(self) -> str:
         return f"Collect({getattr(self.fn, '__name__', self.fn)}, ...)"
@@ -264,14 +235,7 @@ def histogram(values: Any, bins: int = 64) -> Record:
     else:
         numbers = _flatten(values)
         finite = sorted(filter(math.isfinite, numbers))
-    edges = sorted({float(extreme) for extreme in [*finite[:1], *finite[-1:]]})
-    if len(edges) == 1:  # one bin, with a width so that it can be drawn
-        margin = max(0.5, abs(edges[0]) / 1000)
-        edges = [max(edges[0] - margin, -sys.float_info.max), min(edges[0] + margin, sys.float_info.max)]
-    elif edges:
-        low, high = edges
-        inner = {low * (1 - i / bins) + high * (i / bins) for i in range(1, bins)}  # high - low could overflow
-        edges = [low, *sorted(edge for edge in inner if low < edge < high), high]
+    edges = _even_edges(float(finite[0]), float(finite[-1]), bins) if len(finite) else []
     starts = [bisect_left(finite, edge) for edge in edges[:-1]]  # the last bin holds its upper edge too
     counts = [end - start for start, end in pairwise([*starts, len(finite)])]
     return {"type": "histogram", "edges": edges, "counts": counts, "not_finite": len(numbers) - len(finite)}
@@ -282,16 +246,52 @@ def is_histogram(value: Any) -> bool:
     return isinstance(value, dict) and {"edges", "counts"} <= value.keys() and value.get("type") == "histogram"
 
 
-# A run's folder
+def _even_edges(low: float, high: float, bins: int) -> list[float]:
+    if low == high:  # one bin, with a width so that it can be drawn
+        margin = max(0.5, abs(low) / 1000)
+        return [max(low - margin, -sys.float_info.max), min(high + margin, sys.float_info.max)]
+    inner = {low * (1 - i / bins) + high * (i / bins) for i in range(1, bins)}  # high - low could overflow
+    return [low, *sorted(edge for edge in inner if low < edge < high), high]
+
+
+# metrics.jsonl
+
+
+def jsonl_sink(run_dir: Folder) -> Sink:
+    """A sink that appends to the run's metrics.jsonl, with null for numbers that are not finite."""
+
+    def append(record: Record) -> None:
+        with_nans = json.dumps(record, default=_to_json)
+        line = json.dumps(json.loads(with_nans, parse_constant=lambda _: None))
+        Path(run_dir).mkdir(parents=True, exist_ok=True)
+        with Path(run_dir, METRICS_FILE).open("ab") as file:  # closing makes the line visible to other NFS clients
+            file.write(f"{line}\n".encode())
+
+    return append
+
+
+def _to_json(value: Any) -> Any:
+    if isinstance(value, Statistic):
+        return float(value)
+    if isinstance(value, Mapping):
+        return dict(value)
+    return value.tolist() if hasattr(value, "tolist") else str(value)
 
 
 def parse_record(line: bytes) -> Record:
-    """Reads one line of metrics.jsonl. A damaged line gives {}."""
+    """Reads one line of metrics.jsonl. One that is torn, damaged or nested more than 32 deep gives {}."""
     with suppress(ValueError, RecursionError):
         record = json.loads(line)
-        if isinstance(record, dict) and type(record.get("step")) is int and line.endswith(b"\n"):
+        is_whole = line.endswith(b"\n") and isinstance(record, dict) and type(record.get("step")) is int
+        if is_whole and _depth(record) <= 32:
             return record
     return {}
+
+
+def _depth(value: Any) -> int:
+    if not isinstance(value, (dict, list)):
+        return 0
+    return 1 + max(map(_depth, value.values() if isinstance(value, dict) else value), default=0)
 
 
 def rewind_log(run_dir: Folder, step: int) -> Record:
@@ -317,14 +317,15 @@ def rewind_log(run_dir: Folder, step: int) -> Record:
     return record if end else {}
 
 
-def file_inside(run_dir: Folder, name: Any) -> Path | None:
-    """The file that a record names. A run's folder may be a stranger's, so nothing outside it counts."""
-    with suppress(OSError, TypeError, ValueError, RuntimeError):
+def read_sample(run_dir: Folder, name: Any, read: Callable[[Path], Any]) -> Any:
+    """What `read` makes of the file that a record names, or None: one bad sample must not hold back the numbers."""
+    try:
         path = Path(run_dir, name).resolve()
-        if path.is_relative_to(Path(run_dir).resolve()) and path.is_file():
-            return path
-    _warn(f"skipped the sample {name!r}: it is not a file inside {run_dir}")
-    return None
+        if not (path.is_relative_to(Path(run_dir).resolve()) and path.is_file()):  # the log may be a stranger's
+            raise FileNotFoundError(f"it is not a file inside {run_dir}")
+        return read(path)
+    except Exception as error:
+        warn(f"skipped the sample {name!r}: {error}")
 
 
 # Secrets
@@ -332,7 +333,7 @@ def file_inside(run_dir: Folder, name: Any) -> Path | None:
 HIDDEN = "<hidden>"
 _CREDENTIAL = (  # how the name of one ends; pad_token and prompt_key are none
     r"(?:(?<![a-z0-9][_-])(?<![a-z0-9])token"
-    r"|(?:hf|huggingface|hub|api|auth|access|bearer|refresh|session)[_-]?token"
+    r"|(?:hf|huggingface|hub|gitlab|api|auth|access|bearer|refresh|session)[_-]?token"
     r"|(?:api|access|secret|private|wandb)[_-]?key|secret|password|passwd)"
 )
 _SECRETS_IN_TEXT = [  # each follows its pattern's group
@@ -381,30 +382,23 @@ def _secrets_in_environment() -> Iterator[str]:
 @contextmanager
 def wandb_sink(run_dir: Folder, config: Record) -> Iterator[Sink]:
     """Yields a sink that sends records to wandb from this process. If wandb fails, the caller goes on without it."""
-    run = None
 
-    @contextmanager
-    def surviving() -> Iterator[None]:
+    def attempt(action: Callable[[], Any]) -> Any:
         try:
-            yield
+            return action()
         except Exception as error:
-            _warn(f"wandb failed ({error}); {METRICS_FILE} has every record", once_for="wandb")
+            warn(f"wandb failed, and may lack records from here on: {error}", once_for="wandb")
 
-    def send(record: Record) -> None:
-        if run:
-            with surviving():
-                run.log(wandb_row(run_dir, record))
-
-    with surviving():
-        run = open_wandb_run(run_dir, config, sys.argv, init_timeout=30, finish_timeout=15)
+    run = attempt(lambda: open_wandb_run(run_dir, config, sys.argv, init_timeout=30, finish_timeout=15))
+    if run is None:
+        yield lambda record: None
+        return
     exit_code = 1
     try:
-        yield send
+        yield lambda record: attempt(lambda: run.log(wandb_row(run_dir, record)))
         exit_code = 0
     finally:
-        if run:
-            with surviving():
-                run.finish(exit_code)
+        attempt(lambda: run.finish(exit_code))
 
 
 def open_wandb_run(run_dir: Folder, config: Record, command: list[str], **settings: Any) -> Any:
@@ -414,7 +408,7 @@ def open_wandb_run(run_dir: Folder, config: Record, command: list[str], **settin
     mode = wandb.setup().settings.mode
     if mode == "online" and wandb.run is None and not wandb.login(prompt=False, verify=False):
         raise RuntimeError("no API key; run `wandb login` or set WANDB_API_KEY")
-    identity_file = Path(run_dir, WANDB_FILE)
+    identity_file = Path(run_dir, "wandb_run.json")
     known = json.loads(identity_file.read_bytes()) if identity_file.exists() else {}
     env = os.environ.get
     has_name = known.get("id") or env("WANDB_SWEEP_ID")
@@ -446,15 +440,12 @@ def wandb_row(run_dir: Folder, record: Record) -> Record:
     """The record in wandb's own types."""
     import wandb
 
-    row = {key: _plain(value) if isinstance(value, Statistic) else value for key, value in record.items()}
+    row: Record = {key: float(value) if isinstance(value, Statistic) else value for key, value in record.items()}
     for key, value in row.items():
         if is_histogram(value):
             row[key] = wandb.Histogram(np_histogram=(value["counts"], value["edges"])) if value["counts"] else None
-    if isinstance(row.get("sample"), str) and (path := file_inside(run_dir, row.pop("sample"))):
-        try:
-            row["sample"] = _wandb_media(path)
-        except Exception as error:  # one damaged sample must not hold back the numbers
-            _warn(f"skipped the sample {path}: {error}")
+    if isinstance(row.get("sample"), str):
+        row["sample"] = read_sample(run_dir, row["sample"], _wandb_media)
     return row
 
 
@@ -473,36 +464,73 @@ def _wandb_media(path: Path) -> Any:
     return path.name
 
 
-# The machinery. It never imports torch or numpy: a program that has a tensor or an array has done so.
-
-_inside_sink = ContextVar("inside_sink", default=False)
-_warned: ContextVar[frozenset[str]] = ContextVar("warned", default=frozenset())
+# Ranks
 
 
-def _add(key: str, old: Any, new: Any) -> Any:
+def global_rank() -> int:
+    dist = _distributed()
+    return dist.get_rank() if dist else int(os.environ.get("RANK", 0))
+
+
+def _distributed() -> Any:
+    dist = sys.modules.get("torch.distributed")
+    return dist if dist and dist.is_available() and dist.is_initialized() else None
+
+
+def _all_gather(value: Any) -> list[Any]:
+    values = [value]
+    if dist := _distributed():
+        values *= dist.get_world_size()
+        dist.all_gather_object(values, value)
+    return values
+
+
+def _for_other_ranks(key: str, value: Any) -> Any:
+    if isinstance(value, Collect):
+        return Collect(len, [])  # a stand-in: the function may not pickle
+    if is_histogram(value):
+        return value
+    try:
+        statistic = value if isinstance(value, Statistic) else Mean(value)
+        return statistic.with_parts(*map(float, statistic.parts))
+    except (TypeError, ValueError, RuntimeError) as error:
+        # Returned and not raised: the other ranks would be left waiting, with no word of the cause.
+        return ValueError(f"cannot reduce {key!r} of rank {global_rank()} to one number: {error}")
+
+
+def _reduce_collect(key: str, mine: Collect | None, owner: int) -> Any:
+    """A collective: the rank `owner` gets all the items, and all get its result. None if there is none."""
+    batches = mine.batches_on_host() if mine else []
+    by_rank = [batches]
+    if dist := _distributed():
+        by_rank = by_rank * dist.get_world_size() if dist.get_rank() == owner else []
+        dist.gather_object(batches, by_rank, dst=owner)
+    result = None
+    if mine and by_rank:
+        try:
+            computed = mine.fn(*_join_batches(chain(*by_rank)))
+            if not is_histogram(computed) and math.isnan(computed):
+                raise ValueError("it is NaN")
+            result = computed if is_histogram(computed) else float(computed)
+        except Exception as error:  # a metric must not end a run
+            warn(f"{key} is left out whenever it cannot be computed: {error!r}", once_for=key)
+    return _all_gather(result)[owner]
+
+
+# Values: numbers, tensors and arrays
+
+
+def _add(old: Any, new: Any) -> Any:
     """Returns what `old` and `new` make together, and changes neither."""
     if isinstance(new, Statistic) and type(old) is type(new):
-        if len(old.parts) != len(new.parts):
-            raise TypeError(f"{key!r} was logged with both {len(old.parts)} and {len(new.parts)} inputs")
         return old.with_parts(*map(old.combine, old.parts, new.parts))
     if new is None:
         return old
-    if isinstance(new, dict) and not is_histogram(new) and (old is None or _kind(old) == _kind(new)):
-        merged = copy.copy(new if old is None else old)  # of the same class, such as Counter
-        for name, item in new.items():
-            merged[name] = _add(f"{key}/{name}", old.get(name) if old else None, item)
-        return merged
     if old is None:
         return _wide_copy(new)
-    if isinstance(old, (Statistic, str, dict)) or isinstance(new, (Statistic, str, dict)):
-        if _kind(old) != _kind(new):
-            raise TypeError(f"{key!r} was logged as both {_kind(old)} and {_kind(new)}; use one kind for each key")
-        return new  # of text and of histograms, the latest stays
-    try:
-        return old + _wide_copy(new)
-    except (TypeError, ValueError, RuntimeError) as error:
-        kind = TypeError if isinstance(error, TypeError) else ValueError
-        raise kind(f"cannot add up {key!r}: {error}") from error
+    if type(old) is type(new) and (isinstance(new, str) or is_histogram(new)):
+        return new
+    return old + _wide_copy(new)
 
 
 def _wide_copy(value: Any) -> Any:
@@ -516,71 +544,6 @@ def _wide_copy(value: Any) -> Any:
     return value
 
 
-def _for_other_ranks(key: str, value: Any) -> Any:
-    if isinstance(value, Collect):
-        return Collect(len, *[[] for _ in value.parts])  # a stand-in: the function may not pickle
-    if is_histogram(value):
-        return value
-    try:
-        return value.map(float) if isinstance(value, Statistic) else Mean(float(_wide_copy(value)))
-    except (TypeError, ValueError, RuntimeError) as error:
-        hint = "add it to the record after reduce_log" if isinstance(value, (str, dict)) else error
-        # Returned and not raised: the other ranks would be left waiting, with no word of the cause.
-        return ValueError(f"cannot reduce {key!r} to one number, as it is a {_kind(value)} on rank {_rank()}; {hint}")
-
-
-def _gather(value: Any, room: int = 2048) -> list[Any]:
-    """Like all_gather_object, at half its cost: one round, not two, if every rank's value fits in `room` bytes."""
-    torch, dist = sys.modules.get("torch"), _distributed()
-    if not (torch and dist):
-        return [value]
-    body = pickle.dumps(value)
-    message = bytearray(len(body).to_bytes(8) + body[:room].ljust(room))
-    device = "cpu" if "cpu" in dist.get_backend_config() else torch.accelerator.current_accelerator()
-    received = torch.empty(dist.get_world_size(), len(message), dtype=torch.uint8, device=device)
-    dist.all_gather(list(received), torch.frombuffer(message, dtype=torch.uint8).to(device))
-    messages = [row.tobytes() for row in received.cpu().numpy()]
-    longest = max(int.from_bytes(row[:8]) for row in messages)
-    return _gather(value, longest) if longest > room else [pickle.loads(row[8:]) for row in messages]
-
-
-def _reduce_collect(key: str, mine: Collect | None, owner: int) -> Any:
-    """A collective: the rank `owner` gets all the items, and all get its result. None if there is none."""
-    items = mine.on_host() if mine else None
-    ranks = [items]
-    if dist := _distributed():
-        ranks = [None] * dist.get_world_size() if dist.get_rank() == owner else []
-        dist.gather_object(items, ranks, dst=owner)
-    result = _gather(_compute_or_warn(key, mine, ranks) if mine and ranks else None)[owner]
-    if result is None:
-        _warned.set(_warned.get() | {key})  # another rank may own it next time
-    return result
-
-
-def _compute_or_warn(key: str, collect: Collect, ranks: list[Any]) -> Any:
-    try:
-        return collect.compute([inputs for inputs in ranks if inputs])
-    except Exception as error:  # a metric must not end a run
-        _warn(f"{key} is left out whenever it cannot be computed: {type(error).__name__}: {error}", once_for=key)
-
-
-def _distributed() -> Any:
-    dist = sys.modules.get("torch.distributed")
-    return dist if dist and dist.is_available() and dist.is_initialized() else None
-
-
-def _rank() -> int:
-    return _distributed().get_rank() if _distributed() else int(os.environ.get("RANK", 0))
-
-
-def _with_first_axis(value: Any) -> Any:
-    if _is_tensor(value):
-        return value if value.ndim else value[None]
-    if hasattr(value, "__array__"):
-        return importlib.import_module("numpy").atleast_1d(value)
-    return [value] if isinstance(value, (str, Mapping)) or not isinstance(value, Iterable) else list(value)
-
-
 def _copy(value: Any) -> Any:
     return value.detach().clone() if _is_tensor(value) else copy.copy(value)
 
@@ -591,23 +554,24 @@ def _to_host(value: Any) -> Any:
     return value.cpu() if _is_tensor(value) else value
 
 
-def _pieces(tree: Any) -> list[Any]:
-    """The leaves of nested tuples, in order. It does not recurse: the tree is as deep as there were steps."""
-    pieces, stack = [], [tree]
-    while stack:
-        node = stack.pop()
-        if isinstance(node, tuple):
-            stack.extend(reversed(node))
-        else:
-            pieces.append(node)
-    return pieces
+def _with_first_axis(value: Any) -> Any:
+    if _is_tensor(value):
+        return value if value.ndim else value[None]
+    if hasattr(value, "__array__"):
+        return sys.modules["numpy"].atleast_1d(value)
+    return [value] if isinstance(value, (str, Mapping)) or not isinstance(value, Iterable) else list(value)
 
 
-def _join(pieces: list[Any]) -> Any:
-    pieces = [piece for piece in pieces if len(piece)] or pieces[:1]  # an empty one may have any shape and type
-    if any(map(_is_tensor, pieces)):
-        return sys.modules["torch"].cat([sys.modules["torch"].as_tensor(piece) for piece in pieces])
-    return sys.modules["numpy"].concatenate(pieces) if any(map(_is_numpy, pieces)) else list(chain(*pieces))
+def _join_batches(batches: Iterable[list[Any]]) -> list[Any]:
+    return [_join(pieces) for pieces in zip(*batches, strict=True)]
+
+
+def _join(pieces: tuple[Any, ...]) -> Any:
+    filled = [piece for piece in pieces if len(piece)] or pieces[:1]  # an empty one may have any shape and type
+    if any(map(_is_tensor, filled)):
+        torch = sys.modules["torch"]
+        return torch.cat([torch.as_tensor(piece) for piece in filled])
+    return sys.modules["numpy"].concatenate(filled) if any(map(_is_numpy, filled)) else list(chain(*filled))
 
 
 def _flatten(values: Any) -> list[float]:
@@ -616,40 +580,11 @@ def _flatten(values: Any) -> list[float]:
     return [number for item in values for number in _flatten(item)] if is_nested else [float(values)]
 
 
-def _calculate(fn: Callable[..., Any], *values: Any) -> Any:
-    """Calls `fn`, and gives inf or NaN where a tensor would but Python's floats raise."""
-    try:
-        return fn(*values)
-    except (OverflowError, ZeroDivisionError) as error:
-        return math.inf if isinstance(error, OverflowError) else math.nan
-    except ValueError as error:
-        if re.match("math domain error|expected a .*(input|number).*, got|cannot convert float NaN", str(error)):
-            return math.nan
-        raise
-
-
-def _plain(value: Any, otherwise: Callable[[Any], Any] = lambda value: value) -> Any:
-    """Turns a statistic, a tensor or an array into Python's own values. It sees this rank's share alone."""
-    if isinstance(value, Collect):
-        return _compute_or_warn(repr(value), value, [value.on_host()])
-    if isinstance(value, (Statistic, Mapping)):
-        return float(value) if isinstance(value, Statistic) else dict(value)
-    return value.tolist() if hasattr(value, "tolist") else otherwise(value)
-
-
 def _map_leaves(fn: Callable[[Any], Any], value: Any) -> Any:
     """Copies nested dicts and lists, with `fn` applied to all else in them."""
     if isinstance(value, dict):
         return {key: _map_leaves(fn, item) for key, item in value.items()}
     return [_map_leaves(fn, item) for item in value] if isinstance(value, list) else fn(value)
-
-
-def _matches(key: str, *globs: str) -> bool:
-    return any(key == glob or fnmatchcase(key, glob) for glob in globs)
-
-
-def _kind(value: Any) -> str:
-    return "histogram" if is_histogram(value) else type(value).__name__
 
 
 def _is_tensor(value: Any) -> bool:
@@ -665,31 +600,18 @@ def _as_tensor(value: Any, like: Any) -> Any:
     return value if _is_tensor(value) else like.new_full((), value)  # filling, unlike copying, takes no wait
 
 
-def _warn(message: str, once_for: str | None = None) -> None:
-    if once_for not in _warned.get():
+_warned: set[str] = set()
+
+
+def warn(message: str, once_for: str = "") -> None:
+    if once_for not in _warned:
         with suppress(OSError):  # the terminal may be gone
             print(f"warning: {message}", file=sys.stderr, flush=True)
-    if once_for is not None:
-        _warned.set(_warned.get() | {once_for})
-
-
-_IN_LOG_RELAY = """main background_relays Job read_job KILLED wandb_tracker tensorboard_tracker Tracker load_tracker
-parse_trackers TrackerNotFoundError BUILT_IN_TRACKERS atomic_write sync_to_disk try_lock rewind_metrics CONFIG_FILE
-JOB_FILE LOCK_FILE EXIT_WAIT_SECONDS WANDB_UPLOAD_SECONDS SILENCE_SECONDS FIRST_PORTION"""
-_COPY_LOG_RELAY = "the relay and the trackers are in the folder log_relay/; copy it beside log_utils.py too"
-
-
-def __getattr__(name: str) -> Any:
-    """Finds the names of the relay and the trackers in log_relay/."""
-    forwarded = _IN_LOG_RELAY.split() if importlib.util.find_spec("log_relay") else []
-    if name == "__all__":
-        return [own for own in globals() if not own.startswith("_")] + forwarded
-    if name in forwarded:
-        return getattr(importlib.import_module("log_relay"), name)
-    if name in _IN_LOG_RELAY.split():
-        _warn(f"no {name}: {_COPY_LOG_RELAY}")  # an import statement would drop the text of an error
-    raise AttributeError(f"module 'log_utils' has no attribute {name!r}")
+    if once_for:
+        _warned.add(once_for)
 
 
 if __name__ == "__main__":
-    sys.exit(__getattr__("main")() if importlib.util.find_spec("log_relay") else f"error: {_COPY_LOG_RELAY}")
+    if not importlib.util.find_spec("log_relay"):
+        raise SystemExit("error: the relay is in the folder log_relay/; copy it beside log_utils.py too")
+    runpy.run_module("log_relay", run_name="__main__")

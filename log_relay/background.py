@@ -9,33 +9,28 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from log_relay.files import LOCK_FILE, holding_lock
 from log_relay.jobs import Job, noted
 from log_relay.relay import EXIT_WAIT_SECONDS, EXIT_WARNED, relay_arguments, warn_undelivered
-from log_utils import _rank
+from log_utils import Folder, global_rank
 
 
 @contextmanager
 def background_relays(
-    run_dir: os.PathLike[str] | str, trackers: list[str], note_job: bool = False, command: list[str] | None = None
+    run_dir: Folder, trackers: list[str], note_job: bool = False, command: list[str] | None = None
 ) -> Iterator[Job]:
     """Follows the run's log into each tracker, and on exit gives them a bounded time to finish.
 
     Each has its own process, so none can take the loop's GIL, its random numbers or its life.
-    With `note_job`, rank 0 keeps `command` (or sys.argv) and the outcome in job.json, and holds train.lock until the
-    exit. That also ends a lock on train.lock that this process took before.
+    With `note_job`, rank 0 keeps `command` (or sys.argv) and the outcome in job.json.
     """
     folder = Path(run_dir).absolute()
     job = Job()
     relays: dict[str, subprocess.Popen[bytes]] = {}
     with ExitStack() as stack:
-        lock = None
-        if note_job and _rank() == 0:
-            with suppress(OSError):  # relays see by this lock that the job lives
-                lock = stack.enter_context(holding_lock(folder / LOCK_FILE))
         stack.callback(_wait_for_relays, folder, relays)  # runs after noted() ends, so that they find the outcome
-        if lock is not None:
-            stack.enter_context(noted(folder, job, command or sys.argv))
+        if note_job and global_rank() == 0:
+            with suppress(OSError):  # a note must not fail a job
+                stack.enter_context(noted(folder, job, command or sys.argv))
         env = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
         for name in trackers:
             argv = [sys.executable, *relay_arguments(folder, name), "--until-stdin"]
@@ -48,15 +43,12 @@ def _wait_for_relays(run_dir: Path, relays: dict[str, subprocess.Popen[bytes]]) 
     for pipe in filter(None, (relay.stdin for relay in relays.values())):
         with suppress(OSError), pipe:
             pipe.write(b"\n")  # closing is not enough: forked children share the pipe
-    try:
-        for relay in relays.values():
-            with suppress(subprocess.TimeoutExpired):
-                relay.wait(max(0, deadline - time.monotonic()))
-    finally:  # even after a Ctrl-C, no child stays behind
-        for name, relay in relays.items():
-            if relay.poll() not in (0, EXIT_WARNED):
-                is_late = relay.returncode in (None, -signal.SIGALRM)
-                with suppress(OSError):
-                    os.killpg(relay.pid, signal.SIGKILL)
-                relay.wait()
-                warn_undelivered(run_dir, name, "not done in time" if is_late else "its process died")
+    for name, relay in relays.items():
+        with suppress(subprocess.TimeoutExpired):
+            relay.wait(max(0, deadline - time.monotonic()))
+        if relay.returncode not in (0, EXIT_WARNED):
+            is_late = relay.returncode in (None, -signal.SIGALRM)
+            with suppress(OSError):
+                os.killpg(relay.pid, signal.SIGKILL)
+            relay.wait()
+            warn_undelivered(run_dir, name, "not done in time" if is_late else "its process died")

@@ -6,8 +6,8 @@ from contextlib import suppress
 from contextvars import ContextVar
 from pathlib import Path
 
-from log_relay.files import atomic_write, parse_record, read_json, write_json
-from log_utils import Record, _warn
+from log_relay.files import atomic_write, read_json, write_json
+from log_utils import Record, parse_record, warn
 
 # Whether the line before the record in hand has the same step. Only a relay can tell that from a redone step.
 continues_step: ContextVar[bool | None] = ContextVar("continues_step", default=None)
@@ -19,9 +19,7 @@ class Ledger:
     def __init__(self, log: Path, path: Path) -> None:
         self.log, self.path = log, path
         self.checksums = bytearray(path.read_bytes() if path.exists() else b"")
-        self.outcome: Record = {}
-        with suppress(ValueError):
-            self.outcome = read_json(path.with_suffix(".job"))
+        self.outcome = read_json(path.with_suffix(".job"))
         self.rewind()
 
     def rewind(self) -> None:
@@ -50,7 +48,7 @@ class Ledger:
                         continues_step.set(parse_record(self.last_line).get("step") == record["step"])
                         yield record
                     else:
-                        _warn(f"skipped line {self.count + 1} of {self.log}: it is damaged")
+                        warn(f"skipped line {self.count + 1} of {self.log}: it is damaged")
                     self.checksums[place] = checksum.to_bytes(4)
                 self.offset += len(line)
                 self.count += 1

@@ -9,9 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from log_relay.files import read_sample
 from log_relay.ledger import continues_step
-from log_utils import Record, Sink, _plain, exclude, is_histogram
+from log_utils import Record, Sink, exclude, hide_secrets, is_histogram, read_sample
 
 
 @contextmanager
@@ -49,14 +48,13 @@ def tensorboard_tracker(run_dir: Path, config: Record) -> Iterator[Sink]:
             stale_from = step + 1 if continues_step.get() else step
             start = SessionLog(status=SessionLog.START)
             writer.add_event(Event(step=stale_from, wall_time=wall_time, session_log=start))
-            values.append(text("config", json.dumps(config, indent=2, ensure_ascii=False)))
+            values.append(text("config", json.dumps(hide_secrets(config), indent=2, ensure_ascii=False)))
         last_step = step
         for key, value in exclude("step", "time")(record).items():
-            value = _plain(value)  # a loop may use this as its own sink
-            if isinstance(value, (int, float)):
-                values.append(Summary.Value(tag=key, simple_value=value))
+            if hasattr(value, "__float__") and not getattr(value, "ndim", 0):  # a loop may use this as its own sink
+                values.append(Summary.Value(tag=key, simple_value=float(value)))
             elif isinstance(value, str):
-                values.append(read_sample(media, value) if key == "sample" else text(key, value))
+                values.append(read_sample(run_dir, value, media) if key == "sample" else text(key, value))
             elif is_histogram(value) and value["counts"]:
                 values.append(drawn(key, value["edges"], value["counts"]))
         writer.add_event(Event(step=step, wall_time=wall_time, summary=Summary(value=filter(None, values))))
