@@ -1,6 +1,5 @@
 """--trackers examples.trackers.curves:track, after `pip install matplotlib`. Draws curves.png in the run's folder."""
 
-import json
 import math
 import time
 from collections import defaultdict
@@ -12,6 +11,7 @@ from typing import Any
 from matplotlib.figure import Figure
 
 from log_relay import atomic_write
+from log_utils import parse_record
 
 REDRAW_SECONDS = 10
 
@@ -20,13 +20,10 @@ def draw(run_dir: Path) -> Figure:
     """Reads the file itself: a tracker is sent only new records, and the picture needs them all."""
     panels: dict[str, dict[str, dict[int, float]]] = defaultdict(lambda: defaultdict(dict))
     with suppress(FileNotFoundError), (run_dir / "metrics.jsonl").open("rb") as lines:
-        for line in lines:
-            with suppress(ValueError, KeyError, TypeError):  # half-written or damaged
-                record = json.loads(line)
-                step = record["step"]
-                for key, value in record.items():
-                    if isinstance(value, (int, float)) and key not in ("step", "time", "epoch"):
-                        panels[key.removeprefix("train/").removeprefix("val/")][key][step] = value
+        for record in map(parse_record, lines):
+            for key, value in record.items():
+                if isinstance(value, (int, float)) and key not in ("step", "time", "epoch"):
+                    panels[key.removeprefix("train/").removeprefix("val/")][key][record["step"]] = value
     rows = max(1, math.ceil(len(panels) / 3))
     figure = Figure((12, 2.8 * rows), layout="constrained")
     for place, name in enumerate(sorted(panels, key=lambda name: (name != "loss", "perf/" in name)), 1):

@@ -14,6 +14,7 @@ from typing import Any
 import mlflow
 
 from log_relay import read_job
+from log_utils import hide_secrets
 
 
 def clean(key: str) -> str:
@@ -23,6 +24,7 @@ def clean(key: str) -> str:
 
 @contextmanager
 def track(run_dir: Path, config: dict[str, Any]) -> Iterator[Callable[[dict[str, Any]], None]]:
+    config = hide_secrets(config)
     uri, project = os.environ.get("MLFLOW_TRACKING_URI"), config.get("train", {}).get("project") or "train"
     mlflow.set_tracking_uri(uri or f"sqlite:///{run_dir / 'mlflow.db'}")
     if not mlflow.get_experiment_by_name(project):

@@ -20,7 +20,8 @@ class WandbServer(ThreadingHTTPServer):
         self.summaries, self.files = {}, {}
         self.exit_codes = []  # of each client that closed a run
         self.system_metrics = []
-        self.deleted = {}  # by id: the HTTP status with which it is refused
+        self.lock = threading.Lock()
+        self.heard = b""  # the body of every request
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
     def rows(self):
@@ -34,12 +35,10 @@ class WandbServer(ThreadingHTTPServer):
     def steps(self):
         return [row["step"] for row in self.rows()]
 
-    def delete(self, name, status):
-        self.deleted[name] = status
-        del self.runs[name], self.history[name]
-
     def answer(self, operation, variables):
         name = variables.get("name")
+        if operation == "Viewer":  # an account that saves code
+            return {"viewer": {"id": "me", "entity": "team", "flags": '{"code_saving_enabled": true}'}}
         if operation == "UpsertBucket":
             name = name or variables["id"]
             run = self.runs[name]
@@ -85,7 +84,10 @@ class WandbServer(ThreadingHTTPServer):
 class Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        status, reply = 200, {}
+        body = gzip.decompress(body) if body.startswith(b"\x1f\x8b") else body
+        with self.server.lock:
+            self.server.heard += body
+        reply = {}
         if self.server.down:
             return
         if self.server.refusing and self.path.endswith("/file_stream"):
@@ -94,16 +96,13 @@ class Handler(BaseHTTPRequestHandler):
         if self.command == "PUT":
             self.server.files[self.path.removeprefix("/upload/")] = body
         else:
-            request = json.loads(gzip.decompress(body) if body.startswith(b"\x1f\x8b") else body)
+            request = json.loads(body)
             operation, variables = request.get("operationName"), request.get("variables") or {}
             if self.path.endswith("/file_stream"):
                 self.server.stream(self.path.split("/")[-2], request)
-            elif operation == "UpsertBucket" and (name := variables.get("name")) in self.server.deleted:
-                status = self.server.deleted[name]
-                reply = {"errors": [{"message": f"run {name} was previously created and deleted; try a new run id"}]}
             else:
                 reply = {"data": self.server.answer(operation, variables)}
-        self.send_response(status)
+        self.send_response(200)
         self.send_header("Content-Length", str(len(content := json.dumps(reply).encode())))
         self.end_headers()
         self.wfile.write(content)

@@ -3,7 +3,6 @@
 import json
 import os
 import shlex
-import shutil
 import signal
 import sys
 import threading
@@ -13,9 +12,10 @@ import psutil
 import pytest
 
 from harness import append_records, assert_same_run, read_lines, wait_until_gone
-from log_relay import background_relays, read_job, rewind_metrics
-from log_relay.files import holding_lock
+from log_relay import background_relays, read_job
+from log_utils import HIDDEN, rewind_log
 
+DEEP_LINE = b'{"step": 1, "x": ' + b"[" * 5000 + b"]" * 5000 + b"}\n"
 TRACKERS = """
 import json, os, random, signal, time
 from contextlib import contextmanager
@@ -41,7 +41,7 @@ def queued(run_dir, config):
 
 @contextmanager
 def outcome(run_dir, config):
-    from log_utils import read_job
+    from log_relay import read_job
     with direct(run_dir, config) as sink:
         yield sink
     print("closing")
@@ -57,7 +57,8 @@ def peak_memory(run_dir, config):
 
 JOB = """
 import os, signal, sys, time
-from log_utils import background_relays, jsonl_sink
+from log_relay import background_relays
+from log_utils import jsonl_sink
 
 def wait():
     open("waiting", "w").close()
@@ -100,13 +101,15 @@ def test_it_sends_each_record_once_with_no_packages(fork, got):
     append_records(fork.run_dir, [3])
     fork.spawn(*command).finish()
     assert got() == [1, 2, 3]
-    assert "pip install tensorboard" in fork.spawn(*command[:-1], "tensorboard").finish(2)
+    assert "pip install tensorboard" in fork.spawn(*command[:-1], "tensorboard").finish(1)
 
 
 def test_mistakes_are_refused(fork, got):
-    assert "has no metrics.jsonl" in fork.relay("mine:direct").finish(2)
-    assert "No module named 'yours'" in fork.relay("yours:direct").finish(2)
-    assert "no attribute 'drect'" in fork.relay("mine:drect").finish(2)
+    assert fork.relay("wandbb").finish(1).startswith("error: unknown tracker 'wandbb'")
+    assert "error: unknown tracker 'wandbb'" in fork.refusal("--trackers wandbb")
+    assert "has no metrics.jsonl" in fork.relay("mine:direct").finish(1)
+    assert "No module named 'yours'" in fork.relay("yours:direct").finish(1)
+    assert "no attribute 'drect'" in fork.relay("mine:drect").finish(1)
 
 
 def test_a_queued_record_is_not_yet_delivered(fork, got):
@@ -136,7 +139,7 @@ def test_follow_waits_and_keeps_up_through_half_lines_and_rollbacks(fork, got):
     relay.wait_until(lambda: got() == [1, 2, 3])
 
     relay.process.send_signal(signal.SIGSTOP)  # so that it never sees the log shorter
-    rewind_metrics(fork.run_dir, 1)
+    rewind_log(fork.run_dir, 1)
     append_records(fork.run_dir, [2, 3, 4], loss=9)
     (fork.run_dir / "config.json").write_text('{"lr": 2}')
     relay.process.send_signal(signal.SIGCONT)
@@ -144,7 +147,7 @@ def test_follow_waits_and_keeps_up_through_half_lines_and_rollbacks(fork, got):
     relay.process.send_signal(signal.SIGINT)
     assert "warning" not in relay.finish()
 
-    rewind_metrics(fork.run_dir, 3)
+    rewind_log(fork.run_dir, 3)
     append_records(fork.run_dir, [4], loss=8)
     fork.relay("mine:direct").finish()
     assert got("loss") == [1, 2, 3, 9, 9, 9, 8] and got("config")[-1] == {"lr": 2}
@@ -167,15 +170,14 @@ def test_damaged_lines_and_stray_samples_are_skipped(fork, got):
     (fork.run_dir / "a.txt").touch()
     (fork.run_dir / "link.txt").symlink_to(fork.folder / "mine.py")
     with (fork.run_dir / "metrics.jsonl").open("ab") as file:
-        file.write(b'{"step": \xff\x00\n[2]\n')
+        file.write(b'{"step": \xff\x00\n[2]\n' + DEEP_LINE)
     for step, sample in enumerate(["../mine.py", str(fork.folder / "mine.py"), "link.txt", "gone.txt", 7], 2):
         append_records(fork.run_dir, [step], sample=sample)
     output = fork.relay("mine:direct").finish()
-    assert "skipped line 2 " in output and "skipped line 3 " in output
+    assert all(f"skipped line {number} " in output for number in (2, 3, 4))
     assert got("sample") == [str(fork.run_dir / "a.txt"), None, None, None, None, None]
 
 
-@pytest.mark.slow
 def test_memory_does_not_grow_with_the_log(fork, got):
     sizes = []
     for count in (1000, 200_000):
@@ -184,7 +186,6 @@ def test_memory_does_not_grow_with_the_log(fork, got):
     assert sizes[1] - sizes[0] < 2 * 2**20
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("trouble", ["1 / 0", "os.kill(os.getpid(), signal.SIGKILL)", "while True: time.sleep(1)"])
 def test_a_tracker_never_costs_a_run(fork, got, unbroken, trouble):
     if "sleep" in trouble:
@@ -224,13 +225,13 @@ def test_a_closed_terminal_ends_a_relay_cleanly(fork, got):
 import os, pty, signal, sys, time
 pid, terminal = pty.fork()
 if not pid:
-    os.execv(sys.executable, [sys.executable, *"log_utils.py relay run --to mine:outcome --follow".split()])
+    os.execv(sys.executable, [sys.executable, *"log_utils.py relay run --to mine:direct --follow".split()])
 while not os.path.exists("got") or open("got").read().count("step") < 2:
     time.sleep(0.02)
 os.close(terminal)
 assert os.waitpid(pid, 0)[1] == 0
 """)
-    fork.relay("mine:outcome").finish()
+    fork.relay("mine:direct").finish()
     assert got() == [1, 2]
 
 
@@ -244,7 +245,7 @@ def test_a_relay_under_nohup_goes_on(fork, got):
 
 def test_a_short_job_keeps_what_it_has_sent_of_a_backlog(fork, got):
     fork.edit("log_relay/relay.py", "EXIT_WAIT_SECONDS = 20", "EXIT_WAIT_SECONDS = 200")
-    fork.edit("log_relay/command.py", "0.75 * EXIT_WAIT_SECONDS", "0")
+    fork.edit("log_relay/__main__.py", "0.75 * EXIT_WAIT_SECONDS", "0")
     append_records(fork.run_dir, range(300))
     job = start_job(fork, "mine:direct", "wait()", TROUBLE="while not os.path.exists('go'): time.sleep(0.02)")
     job.wait_until(lambda: got() == [0, 1, 2, 3])
@@ -279,11 +280,13 @@ def test_relays_leave_nothing_behind_in_a_thread(fork, got, monkeypatch):
     monkeypatch.chdir(fork.folder)
     monkeypatch.setattr(sys, "path", sys.path.copy())
     append_records(fork.run_dir, [1])
-    probe = [sys.executable, "-S", "-c", "import log_relay; print(log_relay.try_lock('run/train.lock'))"]
+    source = "import log_relay, pathlib; print(log_relay.read_job(pathlib.Path('run'))['exit_code'])"
+    probe = [sys.executable, "-S", "-c", source]
     seen = []
 
     def job():
         with background_relays(fork.run_dir, ["mine:direct"], note_job=True, command=["study.py", "--lr", "2"]):
+            assert read_job(fork.run_dir)["exit_code"] is None  # which must not release the lock
             seen.append(fork.spawn(*probe).finish())
 
     def held():
@@ -297,24 +300,41 @@ def test_relays_leave_nothing_behind_in_a_thread(fork, got, monkeypatch):
     assert held() == before and got() == [1]
     note = read_job(fork.run_dir)
     assert (note["command"][1:], note["program"]) == (["study.py", "--lr", "2"], str(fork.folder / "study.py"))
-    assert [*seen, fork.spawn(*probe).finish()] == ["False\n", "True\n"]
+    assert [*seen, fork.spawn(*probe).finish()] == ["None\n", "0\n"]
 
 
-def test_a_lock_is_held_against_other_processes_until_the_exit(fork):
-    job = start_job(fork, "", "wait()")
-    with holding_lock(fork.run_dir / "train.lock") as descriptor:
-        assert descriptor is None
-    release(fork)
-    job.finish()
-    with holding_lock(fork.run_dir / "train.lock") as descriptor:
-        assert os.path.samestat(os.fstat(descriptor), (fork.run_dir / "train.lock").stat())
-        start_job(fork, "", "job.exit_code = 2").finish()
-        assert read_job(fork.run_dir)["exit_code"] == 0
-    start_job(fork, "", "job.exit_code = 3").finish()
-    assert read_job(fork.run_dir)["exit_code"] == 3
+def test_the_lock_of_the_loop_outlasts_its_relays(fork, got):
+    append_records(fork.run_dir, [1])
+    with (fork.run_dir / "train.lock").open("ab") as lock:
+        os.lockf(lock.fileno(), os.F_TLOCK, 0)
+        with background_relays(fork.run_dir, [], note_job=True):
+            read_job(fork.run_dir)
+        source = "import os; os.lockf(os.open('run/train.lock', os.O_RDWR), os.F_TLOCK, 0)"
+        assert "BlockingIOError" in fork.spawn(sys.executable, "-S", "-c", source).finish(1)
 
 
-def test_a_write_that_finds_no_room_names_its_file_and_keeps_the_old_one(fork):
+def test_the_note_holds_no_secret(fork, monkeypatch):
+    monkeypatch.setenv("MY_TOKEN", "made-up-0123456789")
+    fork.run_dir.mkdir()
+    command = "train.py --pad-token <pad> --hf-token {} --note={} --url https://me:{}@example.invalid"
+    with background_relays(fork.run_dir, [], True, command.format("abc", "made-up-0123456789", "word").split()):
+        pass
+    assert read_job(fork.run_dir)["command"][1:] == command.format(HIDDEN, HIDDEN, HIDDEN).split()
+
+
+def test_only_a_flag_of_this_command_names_a_module_and_a_deep_line_stops_nothing(fork, got):
+    (fork.folder / "theirs.py").write_text("open('imported', 'w').close()\nfrom mine import direct")
+    fork.train("--trackers theirs:direct --steps 4")
+    (fork.folder / "imported").unlink()
+    with (fork.run_dir / "metrics.jsonl").open("ab") as file:
+        file.write(DEEP_LINE)
+    assert "skipped line 3 " in fork.relay("mine:queued").finish()
+    fork.start("--steps 6").process.wait()  # it may refuse, or go on without that tracker
+    fork.train("--trackers mine:queued --steps 8")
+    assert got()[-1] == 8 and not (fork.folder / "imported").exists()
+
+
+def test_a_write_that_finds_no_room_keeps_the_old_file(fork):
     (fork.folder / "kept").write_text("old")
     source = """
 import pathlib, resource, log_relay
@@ -326,7 +346,7 @@ for size in (2000, 10**6):  # one fails on closing, and one in the body
     except OSError as error:
         print(error)
 """
-    assert fork.spawn(sys.executable, "-BS", "-c", source).finish().count("File too large: 'kept'") == 2
+    assert fork.spawn(sys.executable, "-BS", "-c", source).finish().count("File too large") == 2
     assert [path.read_text() for path in fork.folder.glob("kept*")] == ["old"]
 
 
@@ -382,31 +402,13 @@ def test_a_job_elsewhere_that_shows_no_lock_counts_as_killed_only_after_a_silenc
     relay.wait_until(lambda: read_lines(fork.folder / "outcomes") == [128 + signal.SIGKILL])
 
 
-@pytest.mark.parametrize("is_replaced", [False, True])
-def test_a_job_that_lost_its_folder_leaves_that_place_alone(fork, got, is_replaced):
-    job = start_job(fork, "mine:direct", "log(1); wait(); job.exit_code = 1")
-    job.wait_until(got)
-    job.signal_all(signal.SIGSTOP)
-    shutil.rmtree(fork.run_dir)
-    if is_replaced:
-        start_job(fork, "", "log(7)").finish()
-    before = fork.snapshot()
-    job.signal_all(signal.SIGCONT)
-    release(fork)
-    assert "was moved or removed" in job.finish()
-    assert fork.snapshot() == before and fork.run_dir.exists() == is_replaced
-    assert got() == [1]
-
-
-def test_a_job_that_lost_its_lock_leaves_the_next_note_alone(fork):
+def test_a_second_job_leaves_the_note_of_the_first_alone(fork):
     first = start_job(fork, "", "wait(); job.exit_code = 1")
-    start_job(fork, "", "job.exit_code = 2").finish()  # the lock is taken, so this one notes nothing
-    assert read_job(fork.run_dir)["pid"] == first.process.pid
-    (fork.run_dir / "train.lock").unlink()
-    start_job(fork, "", "job.exit_code = 3").finish()
+    start_job(fork, "", "job.exit_code = 2").finish()
+    assert read_job(fork.run_dir)["exit_code"] is None
     release(fork)
     first.finish()
-    assert read_job(fork.run_dir)["exit_code"] == 3
+    assert read_job(fork.run_dir)["exit_code"] == 1
 
 
 @pytest.mark.parametrize("note", ["", "[]", '{"exit_code": null}'])

@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from test_relay import release, start_job, write_ledger
+from test_relay import release, start_job
 
 from harness import ROOT, append_records, assert_same_run
-from log_utils import histogram, rewind_metrics
+from log_utils import histogram, rewind_log
 
 TEXT = "<b>é</b> *x*"
 EAGER = {"WANDB_X_FILE_STREAM_TRANSMIT_INTERVAL": "1"}  # a fraction gives the default of 15 s
@@ -37,7 +37,6 @@ def append_samples(run_dir):
         append_records(run_dir, [int(path.stem)], sample=path.name)
 
 
-@pytest.mark.slow
 def test_both_follow_a_run_of_two_ranks_and_its_resume(fork, wandb_server):
     env = wandb_server.env | {"WANDB_ENTITY": "lab", "WANDB_NAME": "first", "WANDB_RUN_GROUP": "many"}
     fork.train("--trackers wandb,tensorboard --project shoes --steps 20 --decay-fraction 0", 2, **env)
@@ -85,7 +84,7 @@ def test_samples_and_histograms_arrive_and_then_redone_steps_from_a_moved_folder
 
     fork.run_dir.rename(fork.folder / "old")
     shutil.copytree(fork.folder / "old", fork.run_dir)
-    rewind_metrics(fork.run_dir, 7)
+    rewind_log(fork.run_dir, 7)
     append_records(fork.run_dir, [20, 30, 40], loss=0)
     start_job(fork, "").finish()
     fork.relay("wandb,tensorboard", **wandb_server.env).finish()
@@ -119,7 +118,6 @@ def test_a_refused_and_then_a_killed_relay_neither_skip_nor_repeat(fork, wandb_s
     assert [row.get("val") for row in wandb_server.rows()] == [None, None, None, 2, None]
 
 
-@pytest.mark.slow
 def test_offline_wandb_is_stored_and_does_not_count_as_delivered(fork, wandb_server):
     append_records(fork.run_dir, [1, 2])
     fork.relay("wandb").finish()
@@ -131,7 +129,6 @@ def test_offline_wandb_is_stored_and_does_not_count_as_delivered(fork, wandb_ser
     assert wandb_server.steps() == [1, 2]
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("trouble", ["no key", "down", "goes down"])
 def test_wandb_in_trouble_costs_nothing(fork, wandb_server, unbroken, trouble):
     fork.edit("log_relay/relay.py", "EXIT_WAIT_SECONDS = 20", f"EXIT_WAIT_SECONDS = {20 if trouble == 'no key' else 3}")
@@ -173,7 +170,7 @@ def test_tensorboard_erases_a_last_step_that_is_redone_while_it_is_open(fork):
     append_records(fork.run_dir, [1, 2])
     relay = fork.relay("tensorboard", "--follow")
     relay.wait_until(lambda: losses() == [1, 2])
-    rewind_metrics(fork.run_dir, 1)
+    rewind_log(fork.run_dir, 1)
     append_records(fork.run_dir, [2], loss=9)
     relay.wait_until(lambda: 9 in losses())
     assert losses() == [1, 9]
@@ -195,7 +192,9 @@ def test_tensorboard_keeps_two_records_of_one_step(fork, relay_between):
 def test_both_work_as_sinks_of_a_plain_loop(fork, wandb_server):
     source = """
 import numpy
-from log_utils import *
+from pathlib import Path
+from log_relay import tensorboard_tracker, wandb_tracker
+from log_utils import Mean, make_log_fn
 run = Path("run").resolve()
 run.mkdir()
 with wandb_tracker(run, {}) as first, tensorboard_tracker(run, {}) as second:
@@ -225,7 +224,6 @@ def test_wandb_describes_the_job_and_learns_of_a_preemption_that_signals_every_p
     assert [row["_timestamp"] for row in wandb_server.rows()] == [record["time"] for record in fork.records()]
 
 
-@pytest.mark.slow
 def test_a_relay_that_is_cut_off_keeps_what_wandb_has(fork, wandb_server):
     append_records(fork.run_dir, range(100))
     fork.edit("log_relay/relay.py", "EXIT_WAIT_SECONDS = 20", "EXIT_WAIT_SECONDS = 2")
@@ -254,29 +252,15 @@ def test_a_mode_from_the_settings_file_does_not_count_as_delivered(fork, wandb_s
     assert not any("dummy" in (run.get("entity"), run.get("project")) for run in wandb_server.runs.values())
 
 
-@pytest.mark.parametrize("status", [410, pytest.param(409, marks=pytest.mark.slow)])
-def test_a_run_that_was_disabled_or_deleted_is_sent_again_as_a_new_one(fork, wandb_server, status):
-    append_records(fork.run_dir, [1])
-    write_ledger(fork.run_dir, "wandb")
-    (fork.run_dir / "wandb_run.json").write_text('{"id": "dummy-a1", "entity": "dummy", "project": "dummy"}')
-    append_records(fork.run_dir, [2])
-    fork.relay("wandb", **wandb_server.env, WANDB_PROJECT="shoes").finish()
-    ((old, run),) = wandb_server.runs.items()
-    assert wandb_server.steps() == [1, 2] and run.get("entity") != "dummy"
-
-    wandb_server.delete(old, status)
-    append_records(fork.run_dir, [3])
-    assert f"{old} was deleted" in fork.relay("wandb", **wandb_server.env, WANDB_INIT_TIMEOUT="10").finish()
-    assert wandb_server.steps() == [1, 2, 3]
-    (run,) = wandb_server.runs.values()
-    assert (run["project"], run["displayName"]) == ("shoes", "run")
-
-    append_records(fork.run_dir, [4])
-    wandb_server.deleted["mine"] = 410
-    assert "unset WANDB_RUN_ID" in fork.relay("wandb", **wandb_server.env, WANDB_RUN_ID="mine").finish(None)
+def test_deleting_the_notes_sends_everything_to_a_new_wandb_run(fork, wandb_server):
+    append_records(fork.run_dir, [1, 2])
+    fork.relay("wandb", **wandb_server.env).finish()
+    for name in ("wandb_run.json", "relay/wandb.sent"):
+        (fork.run_dir / name).unlink()
+    fork.relay("wandb", **wandb_server.env).finish()
+    assert len(wandb_server.runs) == 2 and wandb_server.steps() == [1, 2, 1, 2]
 
 
-@pytest.mark.slow
 @pytest.mark.skipif(not (ROOT / "examples/trackers").exists(), reason="needs the examples")
 def test_the_example_trackers_pass_over_a_histogram_and_mlflow_learns_the_outcome(fork):
     pytest.importorskip("mlflow")
