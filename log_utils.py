@@ -160,6 +160,9 @@ class Sum(Statistic):
 class Mean(Statistic):
     """The mean of `weight` things. With a weight of 0 it counts for nothing, even if it is NaN."""
 
+    total = property(lambda self: self.parts[0])
+    weight = property(lambda self: self.parts[1])
+
     def __init__(self, value: Any, weight: Any = 1) -> None:
         value, weight = _wide_copy(value), _wide_copy(weight)
         if _is_tensor(weight):
@@ -168,8 +171,7 @@ class Mean(Statistic):
             self.parts = (value * float(weight) if weight else 0.0), weight
 
     def __float__(self) -> float:
-        total, weight = self.parts
-        return float(total) / float(weight) if weight else math.nan
+        return float(self.total) / float(self.weight) if self.weight else math.nan
 
 
 class Max(Statistic):

@@ -288,7 +288,7 @@ def test_numpy_values_do_not_wrap_around(value):
     for _ in range(2):
         accum_log(log, {"plain": value, "sum": Sum(value), "array": np.array([value]), "mean": Mean(3, value)})
     twice = 2 * value.item()
-    assert log.pop("array").tolist() == [twice] and log["mean"].parts[1] == twice
+    assert log.pop("array").tolist() == [twice] and log["mean"].weight == twice
     assert reduce_log(log) == {"plain": twice, "sum": twice, "mean": 3}
 
 
