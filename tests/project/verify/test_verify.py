@@ -12,6 +12,7 @@ from harness import ALL_LITERAL, DEVICE, TESTS, Fork, pid_in, wait_until_gone
 ROWS = {
     "twice": "The same command twice",
     "resumed": "Stopped and resumed",
+    "rebuilt": "Loaded into a model built under another seed",
     "processes": "One process against two",
     "workers": "No workers against two",
     "halves": "Whole micro-batches against halves",
@@ -25,16 +26,14 @@ import warm
 server, popen = warm.Server(os.environ), subprocess.Popen
 def start(command, env, stdout, **_):
     return server.start(command, os.getcwd(), env, f"/proc/{{os.getpid()}}/fd/{{stdout.fileno()}}")
-import plumbing
 subprocess.Popen = start
 runpy.run_module("plumbing.verify", run_name="__main__")
 """
-slow = pytest.mark.slow
 
 
 @pytest.fixture
 def fork(tmp_path):
-    yield (fork := Fork(tmp_path / "fork", TESTS / "faults"))
+    yield (fork := Fork(tmp_path / "fork", TESTS / "verify/faults"))
     for job in fork.jobs:
         job.kill()
 
@@ -50,6 +49,7 @@ def rows_that(verdict, output):
 
 
 def test_a_sound_fork_holds_and_its_run_is_left_alone(fork):
+    """Its data is drawn from the seed, which the row that builds the model under another must not blame."""
     fork.run_dir.mkdir()
     (fork.folder / "flags.txt").write_text("--epochs 3 --out-dir run  # a comment\n--trackers no_such:tracker\n")
     output = start(fork, "@flags.txt --lr 0.05 --warmup-steps 0 --micro-batch-size 5").finish()
@@ -58,26 +58,25 @@ def test_a_sound_fork_holds_and_its_run_is_left_alone(fork):
 
 
 def test_each_fault_is_found_in_its_row_and_at_its_step(fork):
-    output = start(fork, "--faults counter,rank,curriculum,no_weight,look").finish(1)
+    output = start(fork, "--faults counter,rank,curriculum,no_weight,look,unsaved_draw").finish(1)
     assert rows_that("holds", output) == "twice"
-    for row, step in {"resumed": 4, "processes": 1, "workers": 2, "halves": 1, "unwatched": 5}.items():
+    for row, step in {"resumed": 4, "rebuilt": 4, "processes": 1, "workers": 2, "halves": 1, "unwatched": 5}.items():
         assert f"{ROWS[row]}: FAILS: at step {step}, train/loss is " in output
 
 
-@slow
 @pytest.mark.parametrize(
     ("flags", "failing", "unknown"),
     [
         ("--dropout 0.2 --augment 0.1", "", "halves"),
         ("--batch-norm --lr 0.05 --warmup-steps 0", "", "halves"),
         ("--amp bf16 --micro-batch-size 3", "", ""),
-        ("--faults unseeded", "twice", "resumed processes workers halves unwatched"),
+        ("--faults unseeded", "twice", "resumed rebuilt processes workers halves unwatched"),
         ("--faults kernel,rank", "twice processes", ""),
         ("--faults own_generator", "resumed processes workers", ""),
         ("--faults queue,splits_itself,shared_handle,sample", "resumed processes workers unwatched", ""),
         ("--faults teacher", "resumed", ""),
         ("--faults reference,per_example", "resumed halves", ""),
-        ("--faults counter,rank,look --script train_minimal.py", "resumed processes unwatched", "workers"),
+        ("--faults counter_on_rank_1", "resumed processes", ""),
     ],
 )
 def test_verdicts(fork, flags, failing, unknown):
@@ -85,27 +84,22 @@ def test_verdicts(fork, flags, failing, unknown):
     assert (rows_that("FAILS", output), rows_that("cannot be told", output)) == (failing, unknown), output
 
 
-@slow
-@pytest.mark.parametrize("script", ["train.py", "train_minimal.py"])
-def test_validation_shows_a_missing_weight_in_spite_of_dropout(fork, script):
+def test_validation_shows_a_missing_weight_in_spite_of_dropout(fork):
     fork.edit("data.py", "torch.randn(count, 5, 4)", "torch.randn(count, 5, 4, generator=torch.manual_seed(count))")
-    output = start(fork, f"--faults no_weight --dropout 0.2 --script {script}").finish(1)
+    output = start(fork, "--faults no_weight --dropout 0.2").finish(1)
     assert rows_that("FAILS", output) == "halves" and "at step 2, val/loss is " in output
 
 
-@slow
 def test_the_literal_command_finds_the_order_of_a_set(fork):
     assert rows_that("FAILS", start(fork, "--faults set_order", literal=True).finish(1)).startswith("twice")
 
 
-@slow
 def test_a_crash_is_shown_as_the_forks_error(fork):
     output = start(fork, "--faults crash").finish(1)
-    assert "error: train.py ends with an error" in output and "ZeroDivisionError: planted" in output
+    assert "error: the run ends with an error" in output and "ZeroDivisionError: planted" in output
     assert "verify.py" not in output
 
 
-@slow
 def test_ctrl_c_leaves_nothing(fork, tmp_path):
     (scratch := tmp_path / "scratch").mkdir()
     job = start(fork, "--faults wait", literal=True, TMPDIR=str(scratch))
