@@ -42,6 +42,7 @@ class Stream:
         micro_batch_size: int,
         workers: int,
         whole_epochs: bool,
+        examples_at: Any = None,
     ) -> None:
         self.shards = shards = kind_of(dataset)(dataset, split, seed, seed_all, micro_batch_size)
         if hasattr(dataset, "set_step"):
@@ -227,6 +228,8 @@ class Stream:
         """For each count, a batch of so many first examples; with `spread`, a list of batches of one."""
         shards = self.shards.for_lanes(self.shards.count)
         shards.seed = seed
+        if spread and isinstance(shards, OneShot):  # it has no fresh start
+            return [[] for _ in counts]
         if spread:
             shards.block = 1  # or a fingerprint would change with --micro-batch-size
 

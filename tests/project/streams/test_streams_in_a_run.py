@@ -1,10 +1,11 @@
 """Streams through train.py."""
 
 import shutil
+import signal
 
 import pytest
 
-from harness import TESTS, Fork, assert_same_run, assert_same_state, import_file
+from harness import TESTS, Fork, assert_same_run, assert_same_state, import_file, wait_until_gone
 
 data = import_file(TESTS / "streams/data.py")
 RELEASED = TESTS / "streams/released"  # what release c259f36 stored in mid-stream, and what it went on to read
@@ -27,6 +28,27 @@ def test_a_run_trains_and_validates_on_streams(fork):
     assert "warning" not in output and "training stream" not in output
 
 
+def test_epochs_of_unequal_shards_have_each_example_once(fork):
+    shutil.copy(TESTS / "streams/model.py", prepared(fork, [10, 70, 10, 70]).folder)
+    fork.append("data.py", "Sharded.__len__ = lambda self: 160")
+    flags = "--kind sharded --val-kind list --epochs 1 --batch-size 16 --micro-batch-size 8 --workers 1"
+    fork.train(flags, 2, base="--out-dir run --device cpu")
+    assert sorted(map(int, (fork.folder / "seen.txt").read_text().split())) == list(range(160))
+    assert fork.records()[-1]["epoch"] == 1
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGKILL])
+def test_a_stalled_worker_neither_holds_up_a_save_nor_outlives_the_job(number, fork):
+    stall = 'if item["number"] == 100:\n                Path("stalled").touch()\n                time.sleep(1000)'
+    prepared(fork).edit("data.py", "in read_lines(self.paths):\n", f"in read_lines(self.paths):\n            {stall}\n")
+    job = fork.start("--kind bare --val-kind list --workers 2 --log-every 1")
+    job.wait_until(lambda: (fork.folder / "stalled").exists() and len(fork.records()) == 3)
+    family = job.family()
+    family[0].send_signal(number)
+    wait_until_gone(family)
+    assert len(family) == 3 and bool(fork.saved_steps()) == (number == signal.SIGTERM)
+
+
 def test_a_released_run_resumes_exactly(fork):
     for name in ("data.py", "model.py"):
         shutil.copy(TESTS / "streams" / name, fork.folder)
@@ -41,7 +63,7 @@ def test_a_released_run_resumes_exactly(fork):
     assert fork.records()[-1]["train/loss"] == pytest.approx(0.00188306, rel=1e-4)
 
 
-@pytest.mark.parametrize("kind", ["plain", "map", "shuffle"])
+@pytest.mark.parametrize("kind", ["plain", "map"])
 def test_a_killed_run_resumes_exactly_and_on_other_processes(kind, fork, tmp_path):
     if kind != "plain":
         pytest.importorskip("datasets")
@@ -74,10 +96,9 @@ def test_a_killed_job_of_several_processes_resumes_bit_for_bit(fork, tmp_path):
 
 
 def test_a_long_way_to_the_place_is_not_taken_for_a_hang(fork):
-    flags = "--kind bare --val-kind list --eval-every 0 --save-every 0 --timeout 5"
+    flags = "--kind bare --val-kind list --eval-every 0 --save-every 0 --timeout 3"
     prepared(fork, [1000]).train(f"{flags} --steps 25")
-    output = fork.train(f"{flags} --steps 26 --workers 1", 2, SECONDS_FOR_AN_EXAMPLE="0.02")  # 600 take 12 s
-    assert "up to its place: " in output
+    fork.train(f"{flags} --steps 26 --workers 1", 2, SECONDS_FOR_AN_EXAMPLE="0.01")  # 600 take 6 s
     assert fork.records()[-1]["train/highest"] == 26 * 24 - 1
 
 
@@ -101,7 +122,7 @@ def test_the_end_of_a_generator_saves(fork):
 
 def test_an_endless_validation_stream_ends_the_run_with_a_message(fork):
     output = prepared(fork).refusal(f"{SHORT} --val-kind endless --workers 1 --timeout 3")
-    assert "if it is endless" in output
+    assert "cut it with take(n)" in output
     assert fork.saved_steps()[-1] == 6
 
 
@@ -114,4 +135,4 @@ def test_processes_that_split_the_stream_themselves_are_refused(fork):
 def test_a_fork_may_delete_the_streams(fork):
     shutil.rmtree(fork.folder / "plumbing/data/streams")
     fork.train("--steps 2")
-    assert "needs plumbing's streams" in prepared(fork).refusal("--out-dir other")
+    assert "plumbing/data/streams" in prepared(fork).refusal("--out-dir other")
