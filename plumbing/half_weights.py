@@ -1,0 +1,22 @@
+"""Models whose trained weights are built in 16 bits, in which small updates and late micro-batches would round away."""
+
+from collections.abc import Callable
+
+import torch
+from torch import nn
+
+AMP_OF = {torch.bfloat16: "bf16", torch.float16: "fp16"}
+
+
+def widen(model: nn.Module, amp: str, say: Callable[[str], None]) -> str:
+    """Casts the trained layers to float32, and returns the AMP to use. Large frozen layers stay as they are."""
+    say("the trained 16-bit weights are now float32; if the model's inputs are 16-bit, pass --amp bf16")
+    for module in model.modules():
+        own = list(module.parameters(recurse=False))
+        is_norm = all(parameter.ndim <= 1 for parameter in own)  # which cannot mix types on a CPU
+        if is_norm or any(parameter.requires_grad for parameter in own):
+            for tensor in [*own, *module.buffers(recurse=False)]:
+                if tensor.dtype in AMP_OF:
+                    tensor.data = tensor.data.float()
+    narrow = [parameter.dtype for parameter in model.parameters() if parameter.dtype in AMP_OF]
+    return AMP_OF[narrow[0]] if narrow and amp == "off" else amp  # only autocast lets the two kinds of layer meet

@@ -1,1 +1,0 @@
-"""One job of a run: its flags, device, processes, signals, seeds, folder and console."""

@@ -1,1 +1,0 @@
-"""What a step needs around the loop's own lines: outputs, gradients, bad steps, rates and averaged weights."""
