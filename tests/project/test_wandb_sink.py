@@ -27,6 +27,7 @@ def test_four_files_send_a_run_of_two_ranks_and_its_resume_to_one_wandb_run(fork
     assert rows[-1]["sample"]["path"] in wandb_server.files
     (run,) = wandb_server.runs.values()
     assert (run["project"], run["displayName"], wandb_server.exit_codes) == ("shoes", "run", [0, 0])
+    assert not (fork.run_dir / "relay").exists()
 
 
 def test_a_sink_with_no_key_costs_the_run_nothing(fork, wandb_server, unbroken):

@@ -325,13 +325,14 @@ def test_the_note_holds_no_secret(fork, monkeypatch):
 def test_only_a_flag_of_this_command_names_a_module_and_a_deep_line_stops_nothing(fork, got):
     (fork.folder / "theirs.py").write_text("open('imported', 'w').close()\nfrom mine import direct")
     fork.train("--trackers theirs:direct --steps 4")
-    (fork.folder / "imported").unlink()
+    for name in ("imported", "got"):
+        (fork.folder / name).unlink()
     with (fork.run_dir / "metrics.jsonl").open("ab") as file:
         file.write(DEEP_LINE)
     assert "skipped line 3 " in fork.relay("mine:queued").finish()
-    fork.start("--steps 6").process.wait()  # it may refuse, or go on without that tracker
+    fork.train("--steps 6")
     fork.train("--trackers mine:queued --steps 8")
-    assert got()[-1] == 8 and not (fork.folder / "imported").exists()
+    assert got() == [2, 4, 5, 6, 8] and not (fork.folder / "imported").exists()
 
 
 def test_a_write_that_finds_no_room_keeps_the_old_file(fork):
