@@ -1,40 +1,34 @@
-"""The time from the command to the end of the first step, on the toy MLP, beside a bare loop's.
+"""The time from the command to the first update, and the peak memory by then, on the toy, beside a bare loop's.
 
-python tests/benchmark/start_up.py [--rounds 9]
+python tests/project/benchmark/start_up.py [--release PATH]
 """
 
-import argparse
-import shutil
 import statistics
-import subprocess
-import sys
 import time
 
-from scratch import HERE, environment, template_with
-
-NAMES = ["bare", "template", "minimal"]
+from scratch import HERE, copies_with, in_turn, parser_for, run
 
 
-def seconds_to_the_first_step(folder, name):
-    shutil.rmtree(folder / f"{name}_run", ignore_errors=True)
-    command = [sys.executable, "contenders.py", name, "cpu", "mlp"]
+def measure(folder, name):
     began = time.time()
-    output = subprocess.check_output(command, cwd=folder, env=environment(), text=True)
-    return float(output.split()[-1]) - began
+    output, peak = run(folder, f"contenders.py {name} cpu")
+    return float(output.split()[-1]) - began, peak
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--rounds", type=int, default=9, help="launches of each, after one that warms the caches")
+    parser = parser_for(__doc__)
+    parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
-    with template_with(HERE / "mlp") as folder:
-        seconds_to_the_first_step(folder, "template")
-        rounds = [{name: seconds_to_the_first_step(folder, name) for name in NAMES} for _ in range(args.rounds)]
-    print("contender  seconds  over bare: median (range)")
-    for name in NAMES:
-        seconds = statistics.median(times[name] for times in rounds)
-        ratios = [times[name] / times["bare"] for times in rounds]
-        print(f"{name:10} {seconds:7.2f}  {statistics.median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})")
+    with copies_with(HERE / "mlp", args.release) as folders:
+        results = {name: [] for name in folders}
+        for number in range(args.rounds):
+            for name in in_turn(folders, number):
+                results[name].append(measure(folders[name], name))
+    print("contender  seconds: median (range)  peak MiB")
+    for name, pairs in results.items():
+        seconds, peaks = zip(*pairs, strict=True)
+        spread = f"({min(seconds):.2f}-{max(seconds):.2f})"
+        print(f"{name:10} {statistics.median(seconds):7.2f} {spread:16} {statistics.median(peaks):8.0f}")
 
 
 if __name__ == "__main__":

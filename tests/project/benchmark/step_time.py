@@ -1,83 +1,76 @@
-"""Times a step of both scripts, Accelerate and Lightning against a bare loop that does the same arithmetic.
+"""The time of a step of train.py, over that of a bare loop that does the same arithmetic.
 
-    pip install accelerate lightning
-    python tests/benchmark/step_time.py [--device cuda]
+    python tests/project/benchmark/step_time.py [--release PATH]
+    python tests/project/benchmark/step_time.py --device cuda --processes 1 [-- --cuda-graphs]
 
-All contenders are alive at once and take short turns. Each turn is compared with the bare loop's of that round.
-The tasks are a toy MLP, the shipped model and data, and the shipped model on batches that are ready on the device.
-In the last, train.py also runs with --cuda-graphs. For a GPU there are GPT-2 124M's shape and an LSTM too.
+All contenders are alive at once and take short turns. Each turn is divided by the bare loop's of that round.
 """
 
-import argparse
 import itertools
+import select
 import statistics
-import subprocess
 import sys
 import time
 from contextlib import ExitStack
-from multiprocessing.connection import Listener
+from multiprocessing.connection import Connection
+from socket import AF_UNIX, socket
 
-from scratch import HERE, ROOT, environment, template_with, torchrun
+from scratch import HERE, ROOT, copies_with, in_turn, parser_for, start
 
-TASKS = {  # the folders of model.py and data.py, the steps in a turn, and our contenders
-    "mlp": (HERE / "mlp", HERE / "mlp", 30, ["template", "minimal"]),
-    "default": (ROOT, ROOT, 5, ["template"]),
-    "ready": (ROOT, ROOT, 30, ["template", "graphs"]),
-    "gpt": (HERE / "gpt", HERE / "gpt", 10, ["template"]),
-    "lstm": (HERE / "lstm", HERE / "gpt", 30, ["template"]),
+TASKS = {  # the folder of model.py and data.py, the steps in a turn, and the launches: a process keeps its luck
+    "toy": (HERE / "mlp", 10, 3),
+    "shipped": (ROOT, 1, 1),
 }
-WARM_UP_ROUNDS = 2
+WARM_UP_ROUNDS = 5
 
 
-def start(stack, folder, name, processes, task, args):
-    listener = stack.enter_context(Listener(str(folder / f"{name}.socket"), backlog=processes))
-    listener._listener._socket.settimeout(120)
-    env = environment(REFEREE=listener.address, TINY="1" if args.tiny else "")
-    output = stack.enter_context((folder / f"{name}.log").open("w"))
-    command = [*torchrun(processes), "contenders.py", name, args.device, task]
-    job = subprocess.Popen(command, cwd=folder, env=env, stdout=output, stderr=output)
-    stack.enter_context(job)
+def launch(stack, folder, command, processes):
+    listener = stack.enter_context(socket(AF_UNIX))
+    listener.bind(str(folder / "socket"))
+    listener.listen()
+    job = stack.enter_context(start(folder, command, processes, REFEREE=listener.getsockname()))
     stack.callback(job.terminate)
-    return listener
+    return listener, job
 
 
-def connect(stack, folder, name, processes, listener):
+def connect(stack, folder, listener, job, processes):
+    """Returns a line to each rank, once all have made their first step."""
+    ranks = []
+    while len(ranks) < processes and job.poll() is None:
+        if select.select([listener], [], [], 0.2)[0]:
+            ranks.append(stack.enter_context(Connection(listener.accept()[0].detach())))
     try:
-        ranks = [stack.enter_context(listener.accept()) for _ in range(processes)]
-        for rank in ranks:
-            rank.recv()
-    except (EOFError, TimeoutError):
-        sys.exit(f"{name} did not start:\n{(folder / f'{name}.log').read_text()}")
+        has_stepped = [rank.recv() for rank in ranks]
+    except EOFError:
+        has_stepped = []
+    if len(has_stepped) < processes:
+        job.wait()
+        sys.exit((folder / "output").read_text())
     stack.callback(lambda: [rank.send(0) for rank in ranks])
     return ranks
 
 
 def take_turn(ranks, steps):
-    time.sleep(0.01)
+    time.sleep(0.005)
     for rank in ranks:
         rank.send(steps)
     return max(rank.recv() for rank in ranks) / steps
 
 
-def repeat_warnings(log):
-    """A run that trained without its graphs must not pass for one with them."""
-    for line in log.read_text().splitlines():
-        if line.startswith(("warning:", "--cuda-graphs")):
-            print(line)
-
-
-def race(task, processes, names, args):
+def race(task, steps, processes, args):
     """Returns the seconds for a step, by contender and round."""
-    model_folder, data_folder, steps, _ = TASKS[task]
-    times = {name: [] for name in names}
-    with template_with(model_folder, data_folder) as folder, ExitStack() as stack:
-        listeners = {name: start(stack, folder, name, processes, task, args) for name in names}
-        jobs = {name: connect(stack, folder, name, processes, listeners[name]) for name in names}
-        for turn in range(WARM_UP_ROUNDS + args.rounds):
-            for name in names[turn % len(names) :] + names[: turn % len(names)]:
-                times[name].append(take_turn(jobs[name], 1 if args.tiny else steps))
-        if "graphs" in names:
-            repeat_warnings(folder / "graphs.log")
+    with copies_with(task, args.release) as folders, ExitStack() as stack:
+        jobs = {}
+        for name, folder in folders.items():
+            jobs[name] = launch(stack, folder, f"contenders.py {name} {args.device} {' '.join(args.flags)}", processes)
+        ranks = {name: connect(stack, folders[name], *jobs[name], processes) for name in folders}
+        times = {name: [] for name in folders}
+        for number in range(WARM_UP_ROUNDS + args.rounds):
+            for name in in_turn(folders, number):
+                times[name].append(take_turn(ranks[name], steps))
+        for line in (folders["train.py"] / "output").read_text().splitlines():
+            if "skipping cudagraphs" in line:  # the figure must not pass for one with graphs
+                print(line)
     return {name: seconds[WARM_UP_ROUNDS:] for name, seconds in times.items()}
 
 
@@ -90,24 +83,21 @@ def summarise(races, name):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = parser_for(__doc__)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
-    parser.add_argument("--tasks", nargs="+", choices=TASKS, help="mlp and default; on a GPU, ready too")
+    parser.add_argument("--tasks", nargs="+", choices=TASKS, default=list(TASKS))
     parser.add_argument("--processes", nargs="+", type=int, default=[1, 2])
-    parser.add_argument("--ours", nargs="+", choices=["template", "minimal", "graphs"], help="in place of the task's")
-    parser.add_argument("--tiny", action="store_true", help="only to see that it runs")
-    parser.add_argument("--peers", nargs="*", default=["accelerate", "lightning"])
-    parser.add_argument("--rounds", type=int, default=70, help="turns for each contender in a launch")
-    parser.add_argument("--launches", type=int, default=3, help="a process keeps its luck, so start each afresh")
+    parser.add_argument("--rounds", type=int, default=80, help="turns for each contender in a launch")
+    parser.add_argument("--launches", type=int, help="3 for the toy, and 1 for the shipped model")
+    parser.add_argument("flags", nargs="*", help="after --, more flags for train.py")
     args = parser.parse_args()
-    usual_tasks = ["mlp", "default", "ready"] if args.device == "cuda" else ["mlp", "default"]
     print("task     processes  contender   ms/step  over bare: median (quartiles), and each launch's median")
-    for task in args.tasks or usual_tasks:
-        *_, ours = TASKS[task]
-        names = ["bare", *(args.ours or ours), *args.peers]
+    for task in args.tasks:
+        folder, steps, launches = TASKS[task]
+        steps = 10 if args.device == "cuda" else steps  # so that the host can run ahead
         for processes in args.processes:
-            races = [race(task, processes, names, args) for _ in range(args.launches)]
-            for name in names:
+            races = [race(folder, steps, processes, args) for _ in range(args.launches or launches)]
+            for name in races[0]:
                 print(f"{task:8} {processes:<10} {name:10} {summarise(races, name)}", flush=True)
 
 

@@ -1,16 +1,27 @@
 from dataclasses import dataclass
 
 import torch
-from torch.utils.data import TensorDataset, default_collate
+from torch.utils.data import default_collate
 
 
 @dataclass
 class DataConfig:
-    pass
+    examples: int = 1024
+
+
+@dataclass
+class Noise:
+    size: int
+
+    def __len__(self):
+        return self.size
+
+    def __getitem__(self, index):
+        return (torch.randn(16),)
 
 
 def build_datasets(config):
-    return TensorDataset(torch.randn(1024, 16)), TensorDataset(torch.randn(32, 16)), {}
+    return Noise(config.examples), Noise(32), {}
 
 
 def build_collate(config, info):
