@@ -4,7 +4,6 @@ import csv
 import hashlib
 import math
 import random
-import zlib
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -42,9 +41,7 @@ def build_datasets(config: DataConfig) -> tuple[list[Example], dict[str, list[Ex
         train = generate(4000, seed=0, gc_share=0.4)
         dev = generate(1000, seed=1, gc_share=0.4)
         test = generate(1000, seed=2, gc_share=0.6)  # as if from another part of the genome
-    checksum = zlib.crc32(repr([train, dev, test]).encode())
-    info = {"positives": sum(label for _, label in train), "checksum": f"{checksum:08x}"}
-    return train, {"dev": dev, "test": test}, info
+    return train, {"dev": dev, "test": test}, {}
 
 
 def build_collate(config: DataConfig, info: dict[str, Any]) -> Callable[[list[Example]], dict[str, torch.Tensor]]:

@@ -2,125 +2,154 @@
 
 A checkpoint is the usual .pt file with a note in place of each sharded tensor. The tensors lie in
 checkpoints/shards/, written by torch.distributed.checkpoint. The .pt file is written last, so it vouches for them.
-It uses private parts of plumbing, so take it from the same commit.
 """
 
+import math
 import pickle
 import shutil
 import tempfile
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
 from torch.distributed import tensor as dtensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_map, tree_map_only
 
 from log_utils import Record
-from plumbing import Checkpoints, Run
-from plumbing.job.console import fail
-from plumbing.job.nested import is_sharded, map_leaves
-from plumbing.job.ranks import RANK, WORLD_SIZE, from_rank_zero
-from plumbing.saving.files import read_checkpoint
 
 
-def shard(model: nn.Module, run: Run) -> Any:
-    """Each member of a top-level ModuleList is gathered on its own, and the rest of the model together."""
-    if WORLD_SIZE == 1:
-        fail("sharding needs two processes or more; add --processes 2")
-    if run.amp_dtype == torch.float16 or run.cfg.cuda_graphs:
-        fail("sharding needs --amp bf16 or off, and no --cuda-graphs")
-    mesh = init_device_mesh(run.device.type, (WORLD_SIZE,))
-    for child in model.children():
-        for block in child if isinstance(child, nn.ModuleList) else []:
-            fully_shard(block, mesh=mesh)
-    run.first_weights = [load(file, mesh) for file in run.first_weights]
-    return fully_shard(model, mesh=mesh)
+def require(condition: Any, message: str) -> None:
+    if not condition:
+        raise SystemExit(f"error: {message}")
 
 
-def write_sample(run: Run, step: int, model: Any, save_sample: Callable[[Path], Any]) -> Record:
-    """All ranks sample alike, since each has a part of the weights. Rank 0's file stays."""
+def make_mesh(cfg: Any) -> DeviceMesh:
+    require(dist.is_initialized(), "sharding needs two processes or more; add --processes 2")
+    require(not cfg.cuda_graphs, "sharding does not work with --cuda-graphs; use --compile")
+    ranks = dist.get_world_size()
+    passes = math.ceil(cfg.batch_size / cfg.micro_batch_size)
+    problem = f"each pass is a collective, and {ranks} processes cannot share {passes} micro-batches evenly"
+    require(cfg.eval_only or passes % ranks == 0, f"{problem}; change --batch-size or --micro-batch-size")
+    return init_device_mesh(cfg.device, (ranks,))
+
+
+class Shards:
+    """Stands in for Replicas. Each member of a top-level ModuleList is gathered on its own, and the rest together."""
+
+    def __init__(self, cfg: Any, model: nn.Module, mesh: DeviceMesh) -> None:
+        is_half = any(parameter.requires_grad and parameter.itemsize < 4 for parameter in model.parameters())
+        require(not is_half, "the updates of 16-bit weights would round away; build the model in float32")
+        for child in model.children():
+            for block in child if isinstance(child, nn.ModuleList) else []:
+                fully_shard(block, mesh=mesh)
+        self.model: Any = fully_shard(model, mesh=mesh)
+        self.ddp: Any = torch.compile(model) if cfg.compile else model
+        self.ddp.no_sync = nullcontext  # it would keep whole gradients on each rank
+
+    def zero_grad(self) -> None:
+        self.model.zero_grad()
+
+    def finish_passes(self, is_idle: bool) -> None:
+        for buffer in self.model.buffers():
+            dist.broadcast(buffer, src=0)
+
+    def divide_gradients(self, divisor: Tensor) -> None:
+        factor = divisor.reciprocal().nan_to_num(nan=math.nan, posinf=0.0)
+        for parameter in self.model.parameters():
+            if parameter.grad is not None:
+                parameter.grad.to_local().mul_(factor)
+
+
+@contextmanager
+def sampling(model: Any, out_dir: str) -> Iterator[str]:
+    """All ranks sample alike, since each has a part of the weights. Yields a folder; only rank 0's stays."""
     model.unshard()  # save_sample need not go through forward()
-    if RANK == 0:
-        return run.write_sample(step, save_sample, until_signal=False)
     with tempfile.TemporaryDirectory() as scratch:
-        save_sample(Path(scratch, "sample"))
-    return {}
-
-
-class ShardedCheckpoints(Checkpoints):
-    """The loop waits while each rank writes its shards."""
-
-    def restore(self) -> int:
-        if self.run.saved:
-            mesh = next(self.state.parts["model"].parameters()).device_mesh
-            self.run.saved = load(self.run.saved, mesh)
-        return super().restore()
-
-    def copy_state(self, step: int) -> Record:
-        content = self.state.gather()
-        self.state.check_finite(content, step)
-        folder = from_rank_zero(lambda: self.run.folder / "checkpoints")
-        return self.host_copy.take(save(content, folder))
-
-    def write(self, out_dir: Path, path: Path, content: Record) -> None:
-        super().write(out_dir, path, content)
-        prune(path.parent)
-
-    def write_step(self, content: Record, out_dir: Path) -> None:
-        super().write_step(content, out_dir)
-        prune(out_dir / "checkpoints")
+        yield out_dir if dist.get_rank() == 0 else scratch
+    model.reshard()
 
 
 def save(state: Record, folder: Path) -> Record:
-    """Writes the sharded tensors, and returns the rest. A collective."""
-    tensors: dict[str, Tensor] = {}
+    """Writes the sharded tensors, and returns the rest. A collective, for which the loop waits."""
+    tensors: dict[str, dtensor.DTensor] = {}
 
-    def take(value: Any) -> Any:
-        if not is_sharded(value):
-            return value
+    def take(tensor: dtensor.DTensor) -> Record:
         key = str(len(tensors))
-        tensors[key] = value
-        return {"sharded": key, "shape": list(value.shape), "dtype": value.dtype}
+        tensors[key] = tensor
+        return {"sharded": key, "shape": list(tensor.shape), "dtype": tensor.dtype}
 
-    rest = map_leaves(take, state)
-    name = from_rank_zero(lambda: uuid.uuid4().hex)
-    dcp.save(tensors, checkpoint_id=folder / "shards" / name)
-    return rest | {"shards": name}
+    rest = tree_map_only(dtensor.DTensor, take, state)
+    mine = uuid.uuid4().hex, all(tensor.to_local().isfinite().all() for tensor in tensors.values())
+    everyones = [mine] * dist.get_world_size()
+    dist.all_gather_object(everyones, mine)
+    names, are_finite = zip(*everyones, strict=True)
+    require(all(are_finite), "a sharded tensor is not finite, so this step is not saved; use a lower --lr")
+    dcp.save(tensors, checkpoint_id=folder / "shards" / names[0])
+    return rest | {"shards": names[0]}
 
 
-def load(saved: Record, mesh: DeviceMesh) -> Record:
-    """Undoes `save`, on any number of ranks. A collective."""
-    name = "path" in saved and read_checkpoint(saved["path"]).get("shards")
-    if not name:
-        fail("this checkpoint is not sharded; it belongs to the unpatched train.py")
-    tensors: dict[str, Tensor] = {}
+def write_and_prune(write: Callable[[], None], folder: Path, read_checkpoint: Callable[[Path], Record]) -> None:
+    """Removes the shards that no checkpoint names afterwards, half-written ones included."""
+    write()
+    named = {read_checkpoint(path).get("shards") for path in [*folder.glob("*.pt"), *folder.glob("*.abandoned*")]}
+    for shards in folder.glob("shards/*"):
+        if shards.name not in named:
+            shutil.rmtree(shards)
+
+
+@dataclass
+class Unread:
+    """A sharded tensor that is still on the disk."""
+
+    checkpoint: Path
+    shards: str
+    note: Record
+
+
+def locate(saved: Record, path: Path) -> Record:
+    """Lets each note say where its tensor is, so that it can leave its checkpoint, as --init-from has it."""
 
     def is_note(value: Any) -> bool:
         return isinstance(value, dict) and "sharded" in value
 
-    def allocate(value: Any) -> Any:
-        if not is_note(value):
-            return value
-        empty = dtensor.empty(value["shape"], dtype=value["dtype"], device_mesh=mesh, placements=[dtensor.Shard(0)])
-        return tensors.setdefault(value["sharded"], empty)
+    return tree_map(lambda value: Unread(path, saved["shards"], value) if is_note(value) else value, saved, is_note)
 
-    state = tree_map(allocate, saved, is_leaf=is_note)
-    dcp.load(tensors, storage_reader=PlainReader(saved["path"].parent / "shards" / name))
+
+def load(saved: Record, mesh: DeviceMesh) -> None:
+    """Reads the tensors into `saved`, on any number of ranks. First weights come whole, for the model as built."""
+    require(not saved["step"] or "shards" in saved, "this checkpoint is not sharded; start a new run with --init-from")
+
+    def sharded(shape: list[int], dtype: torch.dtype) -> Tensor:
+        return dtensor.empty(shape, dtype=dtype, device_mesh=mesh, placements=[dtensor.Shard(0)])
+
+    saved.update(read(saved, sharded if saved["step"] else torch.empty))
+
+
+def read(state: Record, allocate: Callable[..., Tensor]) -> Record:
+    tensors: dict[str, Tensor] = {}
+    places = set()
+
+    def make_room(unread: Unread) -> Tensor:
+        places.add((unread.checkpoint, unread.shards))
+        tensors[unread.note["sharded"]] = allocate(unread.note["shape"], dtype=unread.note["dtype"])
+        return tensors[unread.note["sharded"]]
+
+    state = tree_map_only(Unread, make_room, state)
+    for checkpoint, shards in places:
+        try:
+            dcp.load(tensors, storage_reader=PlainReader(checkpoint.parent / "shards" / shards))
+        except dcp.CheckpointException:
+            require(False, f"cannot read the shards of {checkpoint}; restore them, or delete that file to fall back")
     return state
-
-
-def prune(folder: Path) -> None:
-    """Removes the shards that no checkpoint names, half-written ones included."""
-    named = {read_checkpoint(path).get("shards") for path in [*folder.glob("*.pt"), *folder.glob("*.abandoned*")]}
-    for shards in (folder / "shards").iterdir():
-        if shards.name not in named:
-            shutil.rmtree(shards)
 
 
 class MetadataUnpickler(pickle.Unpickler):

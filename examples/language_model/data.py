@@ -1,6 +1,5 @@
 """A text file as sequences of characters: whole lines where they fit, so their lengths differ."""
 
-import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -44,7 +43,7 @@ def build_datasets(config: DataConfig) -> tuple[list[str], list[str], dict[str, 
         pieces.append(text[start:end])
         start = end
     split = len(pieces) - len(pieces) // 20
-    info = {"alphabet": sorted(set(text)), "checksum": f"{zlib.crc32(text.encode()):x}"}
+    info = {"alphabet": sorted(set(text))}
     return pieces[:split], pieces[split : split + config.val_sequences], info
 
 

@@ -3,7 +3,6 @@
 import json
 import random
 import sys
-import zlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,7 +10,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
 
 IGNORED = -100  # the label that the loss passes over
 Example = tuple[list[int], list[int]]  # the tokens of a prompt, and of its answer
@@ -32,23 +31,24 @@ def build_datasets(config: DataConfig) -> tuple[list[Example], list[Example], di
         fail("--val-fraction must be at least 0 and below 1")
     try:
         tokenizer = AutoTokenizer.from_pretrained(config.base, trust_remote_code=False)
+        base = AutoConfig.from_pretrained(config.base, trust_remote_code=False)
     except (OSError, ValueError) as error:
-        fail(f"cannot load the tokenizer of --base {config.base}: {error}")
+        fail(f"cannot load --base {config.base}: {error}")
     everything = read_examples(config, tokenizer)
     examples = [(prompt, answer) for prompt, answer in everything if len(prompt + answer) <= config.context]
     if not examples:
         fail(f"{config.data} has no example of up to {config.context} tokens; check the file, or raise --context")
+    longest = max(len(prompt + answer) for prompt, answer in examples)
+    limit = getattr(base, "max_position_embeddings", longest)
+    if longest > limit:
+        fail(f"an example has {longest} tokens, too many for --base; give --context {limit}")
     if len(examples) < len(everything):
         count = f"{len(everything) - len(examples)} of {len(everything)} examples"
-        print(f"warning: leaving out {count}, which are longer than --context {config.context}", file=sys.stderr)
+        print(f"leaving out {count}, which are longer than --context {config.context}", file=sys.stderr)
 
     random.Random(0).shuffle(examples)  # the file may be sorted by subject
     held_out = int(len(examples) * config.val_fraction)
-    info = {
-        "longest": max(len(prompt + answer) for prompt, answer in examples),
-        "checksum": f"{zlib.crc32(repr(examples).encode()):08x}",  # so that a resume notices other data
-    }
-    return examples[held_out:], examples[:held_out], info
+    return examples[held_out:], examples[:held_out], {}
 
 
 def build_collate(config: DataConfig, info: dict[str, Any]) -> Callable[[list[Example]], dict[str, torch.Tensor]]:

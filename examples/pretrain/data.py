@@ -4,7 +4,6 @@ import glob
 import json
 import os
 import random
-import zlib
 from collections.abc import Callable, Generator, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -147,10 +146,7 @@ def build_datasets(config: DataConfig) -> tuple[Packed, list[list[int]], dict[st
     held_out = sum(1 for _ in read_documents(first, config.text_column, start_of(0)["reader"])) // 2
     val = list(Packed([Shard(paths[0], stop=held_out)], tokenizer, config))
     train = Packed([Shard(paths[0], start=held_out), *map(Shard, paths[1:])], tokenizer, config)
-
-    listing = repr([held_out, *((path.name, path.stat().st_size) for path in paths)])
-    info = {"vocabulary": len(tokenizer), "shards": len(paths), "fingerprint": f"{zlib.crc32(listing.encode()):08x}"}
-    return train, val, info
+    return train, val, {"vocabulary": len(tokenizer)}
 
 
 def build_collate(config: DataConfig, info: dict[str, Any]) -> Callable[[list[list[int]]], dict[str, torch.Tensor]]:

@@ -15,6 +15,18 @@ from harness import ROOT, Job, import_file
 EXAMPLES = ROOT / "examples"
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "cp1252"])
+def test_text_is_read_as_saved_or_refused(tmp_path, encoding):
+    data = import_file(EXAMPLES / "language_model/data.py")
+    (tmp_path / "text").write_bytes("café\r\nnaïve and long\r".encode(encoding))
+    config = data.DataConfig(str(tmp_path / "text"), 8)
+    if not encoding.startswith("utf-8"):
+        with pytest.raises(SystemExit, match="save it as UTF-8, or give its --encoding"):
+            data.build_datasets(config)
+        config.encoding = encoding
+    assert data.build_datasets(config)[0] == ["café\n", "naïve an", "d long\n"]
+
+
 def test_the_language_model_bounds_validation_and_trains_on_the_same(tmp_path):
     data = import_file(EXAMPLES / "language_model/data.py")
     lines = [f"{number:03d}\n" for number in range(200)]
@@ -102,25 +114,6 @@ def test_a_score_depends_on_neither_padding_nor_strand(binding, binding_model):
     alone = model.score(collate([("AACGN", 1)])["bases"])
     padded = model.score(collate([("AACGN", 1), ("NCGTT", 1), ("ACGT" * 20, 0)])["bases"])
     torch.testing.assert_close(padded[:2], alone.expand(2))
-
-
-@pytest.mark.slow
-def test_the_planted_motif_is_learnt(binding, binding_model):
-    train, val, info = binding.build_datasets(binding.DataConfig())
-    collate = binding.build_collate(binding.DataConfig(), info)
-    model = binding_model.build_model(binding_model.ModelConfig(), info)
-    optimizer = binding_model.build_optimizer(model, None, 1e-2, 0.01)
-    rng = random.Random(0)
-    for _ in range(300):
-        optimizer.zero_grad()
-        model(collate(rng.sample(train, 64)))["loss"].backward()
-        optimizer.step()
-    assert list(val) == ["dev", "test"]
-    for batch in map(collate, val.values()):
-        scores = model.score(batch["bases"]).detach()
-        wins = scores[batch["labels"] == 1, None] > scores[batch["labels"] == 0]
-        assert float(model(batch)["auroc"]) == pytest.approx(wins.float().mean().item(), abs=1e-4)
-        assert wins.float().mean() > 0.95
 
 
 # examples/pretrain

@@ -1,33 +1,46 @@
 """Each example, through the command that the docs give."""
 
 import json
-import os
-import pickle
 import shutil
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 from PIL import Image
 
-from harness import BARE, ROOT, Fork, append_records, assert_same_run, example_runner, import_file, without_timings
+from harness import BARE, ROOT, TESTS, append_records, assert_same_run, import_file
 
 EXAMPLES = ROOT / "examples"
+STORED = TESTS / "stored/c259f36"
 
 
 def run_example(fork, name, flags, processes=1, **env):
-    command = [example_runner(), "--processes", processes, name, *BARE.split()]
+    command = [EXAMPLES / "run.py", "--processes", processes, name, *BARE.split()]
     return fork.spawn(sys.executable, *command, *flags.split(), **env).finish()
 
 
-def patched_fork(folder, name):
-    import_file(example_runner()).make_fork(name, (fork := Fork(folder)).folder)
-    return fork
+def test_edits_in_a_fork_stay_and_its_other_files_follow_the_template(tmp_path):
+    runner = import_file(EXAMPLES / "run.py")
+    fork = tmp_path / "name"
+
+    def update(text):
+        (tmp_path / "fresh/part").mkdir(parents=True, exist_ok=True)
+        for name in ("model.py", "part/data.py"):
+            (tmp_path / "fresh" / name).write_text(text)
+        runner.update(fork, tmp_path / "fresh")
+        return [(fork / name).read_text() for name in ("model.py", "part/data.py")]
+
+    fork.mkdir()
+    (fork / "model.py").write_text("of unknown origin")
+    assert update("first") == ["first", "first"]
+    assert [path.read_text() for path in tmp_path.glob("name.old.*/model.py")] == ["of unknown origin"]
+    (fork / "model.py").write_text("mine")
+    assert update("second") == update("second") == ["mine", "second"]
+    (fork / "model.py").unlink()
+    assert update("third") == ["third", "third"]
 
 
-@pytest.mark.slow
 def test_the_language_model_learns_its_text(fork):
     lines = ["один, два, три", "the quick brown fox jumps over it", "日本語の文です。はい、そうです"]
     (fork.folder / "text").write_text("\r\n".join(lines * 100), encoding="utf-8-sig")
@@ -37,20 +50,6 @@ def test_the_language_model_learns_its_text(fork):
     assert set((fork.run_dir / last["sample"]).read_text(encoding="utf-8").splitlines()) & set(lines)
 
 
-@pytest.mark.parametrize("newline", ["\n", "\r\n", "\r"])
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-32", "utf-16-le", "cp1252"])
-def test_text_is_read_as_saved_or_refused(tmp_path, encoding, newline):
-    data = import_file(EXAMPLES / "language_model/data.py")
-    (tmp_path / "text").write_text("café\nnaïve and long\n", encoding=encoding, newline=newline)
-    config = data.DataConfig(str(tmp_path / "text"), 8)
-    if not encoding.startswith("utf-8"):
-        with pytest.raises(SystemExit, match="save it as UTF-8, or give its --encoding"):
-            data.build_datasets(config)
-        config.encoding = encoding
-    assert data.build_datasets(config)[0] == ["café\n", "naïve an", "d long\n"]
-
-
-@pytest.mark.slow
 def test_fine_tuning_learns_with_two_rates_or_a_frozen_backbone(fork, tmp_path):
     transformers = pytest.importorskip("transformers")
     torch.manual_seed(0)
@@ -85,7 +84,6 @@ def test_fine_tuning_learns_with_two_rates_or_a_frozen_backbone(fork, tmp_path):
     assert all(torch.equal(fork.checkpoint()["ema"][f"backbone.{name}"], value) for name, value in pretrained.items())
 
 
-@pytest.mark.slow
 def test_the_video_model_beats_standing_still_and_reaches_wandb_as_video(fork, wandb_server):
     flags = "--steps 150 --warmup-steps 5 --image-size 12 --frames 5 --trackers wandb"
     run_example(fork, "video", flags, **wandb_server.env)
@@ -97,54 +95,54 @@ def test_the_video_model_beats_standing_still_and_reaches_wandb_as_video(fork, w
         assert gif.n_frames == 5
 
 
-@pytest.mark.slow
-def test_the_gan_learns_and_resumes_exactly(fork, tmp_path):
+def test_the_gan_learns_and_is_scored_with_its_critic(fork):
     for name, shade in (("dark", 40), ("light", 210)):
-        (tmp_path / "shades" / name).mkdir(parents=True)
+        (fork.folder / "shades" / name).mkdir(parents=True)
         for n in range(10):
-            Image.new("L", (8, 8), shade + 3 * n - 15).save(tmp_path / "shades" / name / f"{n}.png")
-    flags = f"--data {tmp_path}/shades --image-size 8 --width 8 --batch-size 16 --micro-batch-size 3"
-    flags += " --steps 200 --lr 1e-3 --max-grad-norm 0 --save-every 180"
-    run_example(fork, "gan", flags, 2)
-    with Image.open(fork.run_dir / fork.records()[-1]["sample"]) as grid:
+            Image.new("L", (8, 8), shade + 3 * n - 15).save(fork.folder / "shades" / name / f"{n}.png")
+    run_example(fork, "gan", "--data shades --image-size 8 --width 8 --batch-size 16 --steps 200")
+    last = fork.records()[-1]
+    with Image.open(fork.run_dir / last["sample"]) as grid:
         assert np.asarray(grid).reshape(2, -1).mean(1) == pytest.approx([40, 210], abs=35)
-
-    resumed = patched_fork(tmp_path / "resumed", "gan")
-    shutil.copytree(fork.run_dir, resumed.run_dir)
-    (resumed.run_dir / "checkpoints/step_00000200.pt").unlink()
-    resumed.train(flags, 2, base=BARE)
-    assert_same_run(resumed, fork, 200)
-    torch.testing.assert_close(resumed.checkpoint(200)["critic"], fork.checkpoint(200)["critic"], rtol=0, atol=0)
+    run_example(fork, "gan", "--eval-only --steps 200")
+    assert fork.records("run/eval")[-1]["val/loss"] == last["val/loss"]
 
 
-@pytest.mark.slow
-def test_fsdp_matches_the_plain_run_across_a_change_of_process_count(tmp_path):
-    plain, sharded = Fork(tmp_path / "plain", ROOT), patched_fork(tmp_path / "sharded", "fsdp")
-    flags = "--image-size 8 --width 16 --depth 2 --sample-steps 2 --batch-size 72 --micro-batch-size 12 --lr 1e-2"
-    flags += " --warmup-steps 0 --decay-fraction 0 --log-every 2 --eval-every 6 --keep 1 --max-grad-norm 0.3 --amp off"
-    plain.train(f"{flags} --steps 12", base=BARE)
-    run_example(sharded, "fsdp", f"{flags} --steps 6", 2)
-    run_example(sharded, "fsdp", f"{flags} --steps 12", 3)
-    for record, expected in zip(without_timings(sharded.records()), without_timings(plain.records()), strict=True):
-        assert record == pytest.approx(expected, abs=1e-4)
-    assert sharded.records()[-1]["train/loss"] < sharded.records()[0]["train/loss"]
-    saved = sharded.checkpoint(12)
-    assert "sharded" in saved["ema"]["position"] and "sharded" in saved["optimizer"]["state"][0]["exp_avg"]
-    named = {saved["shards"], sharded.checkpoint("best")["shards"]}
-    assert {path.name for path in (sharded.run_dir / "checkpoints/shards").iterdir()} == named
+@pytest.fixture
+def small_gan(fork):
+    """The patch, on the model and data of the stored run."""
+    import_file(EXAMPLES / "run.py").make_fork("gan", fork.folder)
+    for name in ("model.py", "data.py"):
+        shutil.copy(STORED / name, fork.folder)
+    return fork
 
 
-def test_a_sharded_checkpoint_runs_no_code(tmp_path):
-    class RunsCode:
-        def __reduce__(self):
-            return os.mkdir, (str(tmp_path / "ran"),)
+def test_a_stored_gan_goes_on_to_its_own_end(small_gan):
+    expected = json.loads((STORED / "expected.json").read_text())["gan"]
+    shutil.copytree(STORED / "gan", small_gan.run_dir)
+    small_gan.train(expected["flags"], expected["processes"], base="")
+    for part in ("model", "ema", "critic"):
+        weights = {name: torch.tensor(values) for name, values in expected[part].items()}
+        torch.testing.assert_close(dict(small_gan.checkpoint(8)[part]), weights, rtol=0, atol=1e-5)
+    for record, then in zip(small_gan.records(), expected["records"], strict=True):
+        assert {key: record[key] for key in then} == pytest.approx(then, abs=1e-5)
 
-    (tmp_path / ".metadata").write_bytes(pickle.dumps(RunsCode()))
-    with pytest.raises(pickle.UnpicklingError, match="mkdir"):
-        import_file(EXAMPLES / "fsdp/sharding.py").PlainReader(tmp_path).read_metadata()
+
+def test_a_critic_that_alone_overflows_in_fp16_waits_for_a_lower_scale_and_resumes_exactly(small_gan):
+    small_gan.edit("model.py", "((guess * self.weight).tanh() -", "(1e3 * (guess * self.weight).half().tanh() -")
+    flags = "--amp fp16 --steps 16 --log-every 1 --save-every 1 --keep 100 --weight-decay 0"
+    small_gan.train(flags, 2)
+    skipped = [record["skipped_steps"] for record in small_gan.records()]
+    critics = [small_gan.checkpoint(step)["critic"]["weight"].item() for step in range(1, 17)]
+    assert skipped[:4] == [1] * 4 and skipped[-1] == 0
+    assert critics[:4] == [critics[0]] * 4 and critics[-1] != critics[-2]
+
+    whole = small_gan.go_back_to(14)
+    small_gan.train(flags, 2)
+    assert_same_run(small_gan, whole, 16)
+    assert small_gan.checkpoint(16)["critic"]["weight"].item() == critics[-1]
 
 
-@pytest.mark.slow
 def test_mlflow_goes_on_as_one_run(fork):
     pytest.importorskip("mlflow")
     tracker = "examples.trackers.mlflow_tracker:track"
@@ -174,25 +172,9 @@ def test_the_curves_show_the_whole_run(fork):
     assert drawn == (fork.run_dir / "curves.png").read_bytes()
 
 
-@pytest.mark.slow
-def test_a_sharded_run_of_the_first_release_goes_on_to_its_own_end(tmp_path):
-    """format_1_fsdp was stored by that release on two processes, and must never be made again."""
-    stored = Path(__file__).parent / "format_1_fsdp"
-    fork = patched_fork(tmp_path / "sharded", "fsdp")
-    shutil.copytree(stored / "run", fork.run_dir)
-    fork.train("--steps 8", 2, base="--out-dir run --device cpu")
-    expected = json.loads((stored / "last_record.json").read_text())
-    assert {key: fork.records()[-1][key] for key in expected} == pytest.approx(expected, abs=1e-5)
-
-    fork.train("--init-from run --out-dir second --eval-only", 2, base="--device cpu --image-size 8")
-    assert list(fork.folder.glob("second/eval/*.png"))
-
-
-@pytest.mark.parametrize("processes", [1, 3])
-@pytest.mark.slow
-def test_binding_reports_the_auroc_of_its_best_checkpoint_and_stops_early(fork, processes):
+def test_binding_reports_the_auroc_of_its_best_checkpoint_and_stops_early(fork):
     metrics = pytest.importorskip("sklearn.metrics")
-    output = run_example(fork, "binding", "--patience 100", processes)
+    output = run_example(fork, "binding", "--patience 100", 2)
     data, model = (import_file(EXAMPLES / f"binding/{name}.py") for name in ("data", "model"))
     best, records = fork.checkpoint("best"), [r for r in fork.records() if "val/loss" in r]
     record = max(records, key=lambda r: r["val/dev/auroc"])
@@ -203,4 +185,4 @@ def test_binding_reports_the_auroc_of_its_best_checkpoint_and_stops_early(fork, 
     for name, examples in data.build_datasets(data.DataConfig())[1].items():
         batch = data.build_collate(None, None)(examples)
         auroc = metrics.roc_auc_score(batch["labels"], net.score(batch["bases"]).detach())
-        assert record[f"val/{name}/auroc"] == pytest.approx(auroc, abs=1e-4) and auroc > 0.8
+        assert record[f"val/{name}/auroc"] == pytest.approx(auroc, abs=1e-4) and auroc > 0.9

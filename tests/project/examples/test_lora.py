@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import save_model
 
-from harness import BARE, ROOT, assert_same_run, example_runner, import_file, snippets
+from harness import BARE, ROOT, assert_same_run, import_file, snippets
 
 peft = pytest.importorskip("peft")
 tokenizers = pytest.importorskip("tokenizers")
@@ -67,7 +67,7 @@ def base(tmp_path_factory):
 
 def train(fork, base, flags, processes=1):
     (fork.folder / "pairs.jsonl").write_text(jsonl(PAIRS), encoding="utf-8")
-    command = [example_runner(), "--processes", processes, "lora", "--base", base]
+    command = [ROOT / "examples/run.py", "--processes", processes, "lora", "--base", base]
     return fork.spawn(sys.executable, *command, *f"{BARE} {FLAGS} {flags}".split(), HF_HUB_OFFLINE="1").finish()
 
 
@@ -107,7 +107,7 @@ def by_trainer(base, tmp_path_factory):
     return folder / "first.safetensors", net.eval(), [entry["loss"] for entry in trainer.state.log_history[:STEPS]]
 
 
-@pytest.mark.parametrize("processes", [pytest.param(1, marks=pytest.mark.slow), 2])
+@pytest.mark.parametrize("processes", [1, 2])
 def test_the_adapter_is_the_one_that_the_trainer_makes(fork, base, by_trainer, processes):
     first_weights, expected, losses = by_trainer
     train(fork, base, f"--init-from {first_weights} --lora-dropout 0", processes)
@@ -122,9 +122,12 @@ def test_the_adapter_is_the_one_that_the_trainer_makes(fork, base, by_trainer, p
         assert " ".join(WORDS[token] for token in chat if token != END) in sample.splitlines()
 
 
-@pytest.mark.slow
 def test_small_checkpoints_resume_exactly_and_export(fork, base):
-    flags = "--val-fraction 0.3 --batch-size 5 --save-every 2 --ema-decay 0.9"
+    lora = import_file(LORA / "model.py")
+    first = lora.build_model(lora.ModelConfig(str(base)), {})
+    first.net.get_input_embeddings().weight.data *= 2  # frozen, and so in no checkpoint
+    save_model(first, fork.folder / "first.safetensors")
+    flags = "--val-fraction 0.3 --batch-size 5 --save-every 2 --ema-decay 0.9 --init-from first.safetensors"
     train(fork, base, flags)
     whole = fork.go_back_to(2)
     train(fork, base, flags)
@@ -138,6 +141,7 @@ def test_small_checkpoints_resume_exactly_and_export(fork, base):
     fork.python(export, PYTHONPATH="runs/forks/lora", HF_HUB_OFFLINE="1")
     exported = transformers.AutoModelForCausalLM.from_pretrained(fork.folder / "exported")
     adapted = peft.AutoPeftModelForCausalLM.from_pretrained(fork.run_dir / f"samples/step_{STEPS:08d}")
+    adapted.get_input_embeddings().weight.data *= 2
     batch = whole_batch()
     torch.testing.assert_close(exported(**batch).logits, adapted(**batch).logits, rtol=0, atol=1e-4)
     assert transformers.AutoTokenizer.from_pretrained(fork.folder / "exported").encode("red да") == [4, 8]
@@ -175,11 +179,9 @@ def test_long_examples_are_left_out_with_a_word(read, capsys):
         read(jsonl(PAIRS), context=4)
 
 
-def test_an_example_that_is_too_long_for_the_model_is_refused(read, base):
-    model = import_file(LORA / "model.py")
-    _, _, info = read(jsonl([("red " * 9, "blue")]))
+def test_an_example_that_is_too_long_for_the_model_is_refused(read):
     with pytest.raises(SystemExit, match=r"has 13 tokens.*--context 12"):
-        model.build_model(model.ModelConfig(str(base)), info)
+        read(jsonl([("red " * 9, "blue")]))
 
 
 @pytest.mark.parametrize(

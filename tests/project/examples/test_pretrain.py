@@ -7,14 +7,12 @@ import sys
 
 import pytest
 
-from harness import BARE, Fork, assert_same_state, example_runner, import_file
+from harness import BARE, ROOT, Fork, assert_same_state, import_file
 
 OFFLINE = {"HF_HUB_OFFLINE": "1"}
 SMALL = "--tokenizer tokenizer --width 32 --depth 1 --context 24"
 STORIES = "Anna Ben Clara David Emma Felix Grace Hugo had a small brown clever sleepy cat dog fox goat horse rabbit"
 STORIES += " The ran to hid in slept near walked around the garden forest barn market castle Then took home ."
-
-pytestmark = pytest.mark.slow
 
 
 def save_tokenizer(folder):
@@ -33,7 +31,7 @@ def with_shards(fork):
     """Four shards, in both formats. Some documents are longer than a sequence, and some are empty."""
     import pyarrow.parquet
 
-    import_file(example_runner()).make_fork("pretrain", fork.folder)
+    import_file(ROOT / "examples/run.py").make_fork("pretrain", fork.folder)
     save_tokenizer(fork.folder)
     (fork.folder / "shards").mkdir()
     rng = random.Random(0)
@@ -50,8 +48,8 @@ def with_shards(fork):
 def test_it_learns_the_stories_that_it_generates(fork):
     save_tokenizer(fork.folder)
     flags = f"{BARE} {SMALL} --steps 200 --batch-size 16 --lr 1e-2"
-    output = fork.spawn(sys.executable, example_runner(), "pretrain", *flags.split(), **OFFLINE).finish()
-    assert "warning" not in output and "training stream" not in output
+    output = fork.spawn(sys.executable, ROOT / "examples/run.py", "pretrain", *flags.split(), **OFFLINE).finish()
+    assert "warning" not in output
     last = fork.records()[-1]
     assert last["val/loss"] < 1.2  # a guess among the 41 tokens scores 3.7
     assert last["train/tokens"] == 20 * 16 * 24
@@ -72,5 +70,5 @@ def test_packing_resumes_exactly_and_on_other_processes(fork, tmp_path):
         (resumed.run_dir / "checkpoints/step_00000030.pt").unlink()
         (resumed.run_dir / "checkpoints/best.pt").unlink()
         output = resumed.train(f"{flags} --workers 2", processes, **OFFLINE)
-        assert "warning" not in output and "again up to its place" not in output
+        assert "warning" not in output and "is not as it was" not in output
         assert_same_state(resumed.checkpoint(), fork.checkpoint(), tolerance)

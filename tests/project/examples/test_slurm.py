@@ -1,4 +1,4 @@
-"""examples/slurm.sh on a private cluster of two nodes, all on loopback. Opt in with `pytest -m slurm`, as root."""
+"""examples/slurm.sh on a private cluster of two nodes, all on loopback. Opt in with `-m slurm`, as root."""
 
 import os
 import shutil
@@ -79,7 +79,7 @@ def test_it_saves_and_comes_back_after_the_time_limit_and_after_preemption(fork,
         return (fork.folder / "log").read_text() if (fork.folder / "log").exists() else ""
 
     slurm.wait_until(lambda: log().count("stopped by SIGTERM") == 1)
-    slurm.wait_until(lambda: "resuming from" in log() and fork.records()[-1]["step"] > fork.saved_steps()[-1])
+    slurm.wait_until(lambda: "starting from" in log() and fork.records()[-1]["step"] > fork.saved_steps()[-1])
     slurm("sbatch", "--partition=high", "--nodes=2", "--exclusive", "--output=/dev/null", "--wrap=true")
     slurm.wait_until(lambda: log().count("stopped by SIGTERM") == 2)
     slow.unlink()
