@@ -41,27 +41,6 @@ def count_lanes(shards: int, cuts: int, has_short_cut: bool = False) -> int:
     return min(multiples, key=left_over, default=max(lanes for lanes in range(1, shards + 1) if cuts % lanes == 0))
 
 
-def scramble(x: int) -> int:
-    """SplitMix64's mixing."""
-    x %= 2**64
-    x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9 % 2**64
-    x = (x ^ (x >> 27)) * 0x94D049BB133111EB % 2**64
-    return x ^ (x >> 31)
-
-
-def shuffled(index: int, count: int, seed: int, epoch: int) -> int:
-    """The shard at this index of an epoch's order, by a Feistel network. Stored places rest on it."""
-    key = scramble(scramble(epoch + 1) + seed)
-    side = math.isqrt(count) // 2 * 2 + 2
-    while True:
-        left, right = divmod(index, side)
-        for turn in range(8):
-            left, right = right, (left + scramble(key + right * 8 + turn)) % side
-        index = left * side + right
-        if index < count:
-            return index
-
-
 class Place(NamedTuple):
     """Where a lane stands."""
 
@@ -106,7 +85,8 @@ class Lane:
         count = self.shards.count
         visit = turn * self.lanes + self.index
         shift = visit // math.lcm(count, self.lanes)
-        shard = shuffled((visit + shift) % count, count, self.shards.seed, turn // count)
+        position = turn // count * count + (visit + shift) % count
+        (shard,) = self.shards.examples_at(self.shards.seed, count, position, 1)
         self.cursor = Cursor(self.shards, shard, visit // count, mark, self.mark_every)
 
     def take(self, count: int) -> list[Any]:

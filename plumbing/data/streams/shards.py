@@ -3,32 +3,34 @@
 import copy
 import functools
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 SETUP, LOADING = -1, 0  # a number and a stream of train.py's seed_all
 MOST_PIECES = 64  # of a stream that does not say how many shards it has
-LARGEST_BLOCK = 64
 
 
 def has_state(stream: Any) -> bool:
     return hasattr(stream, "state_dict") and hasattr(stream, "load_state_dict")
 
 
+@dataclass
 class Shards:
     """A stream that cannot be split, and the base of those that can. Building one reads nothing."""
 
+    dataset: Any
+    split: str
+    seed: int
+    seed_all: Callable[[int, int, int], None]
+    examples_at: Callable[[int, int, int, int], list[int]]  # train.py's shuffle, which orders the shards
+    block: int  # examples that are read under one seed
+    count = 1
     has_buffer = False  # for shuffling, which is known to be left out of its state
     is_in_pieces = False  # one for each lane: a piece may be endless, and those behind it would never be read
 
-    def __init__(self, dataset: Any, split: str, seed: int, seed_all: Callable, micro_batch_size: int) -> None:
-        self.dataset = dataset
-        self.is_training = split == "train"
-        self.title = "the training stream" if self.is_training else f"the {split} stream"
-        self.seed = seed
-        self.seed_all = seed_all
-        # Examples that are read under one seed. More would be cheaper to seed, but wait in memory.
-        self.block = min(micro_batch_size, LARGEST_BLOCK)
-        self.count = 1
+    def __post_init__(self) -> None:
+        self.is_training = self.split == "train"
+        self.title = "the training stream" if self.is_training else f"the {self.split} stream"
         self.inspect()
 
     def inspect(self) -> None:

@@ -21,6 +21,7 @@ from plumbing.data.streams.workers import Worker
 # Of the order. In 1, the lanes did not take turns at a short micro-batch, and fewer streams were split.
 # In 2, --epochs was read in lanes too.
 VERSION = 3
+LARGEST_BLOCK = 64  # more would be cheaper to seed, but wait in memory
 LONG_WAY = 10_000  # examples to read again at a resume, which are worth a line
 
 
@@ -35,6 +36,7 @@ class Stream:
         collate: Callable[[list[Any]], Any],
         seed: int,
         seed_all: Callable[[int, int, int], None],
+        examples_at: Callable[[int, int, int, int], list[int]],
         deliver: Callable[[Any, int, int], Any],
         start_worker: Callable[[int], None],
         on_progress: Callable[[], None],
@@ -42,9 +44,9 @@ class Stream:
         micro_batch_size: int,
         workers: int,
         whole_epochs: bool,
-        examples_at: Any = None,
     ) -> None:
-        self.shards = shards = kind_of(dataset)(dataset, split, seed, seed_all, micro_batch_size)
+        block = min(micro_batch_size, LARGEST_BLOCK)
+        self.shards = shards = kind_of(dataset)(dataset, split, seed, seed_all, examples_at, block)
         if hasattr(dataset, "set_step"):
             raise SystemExit(
                 f"error: {shards.title} is read ahead of the steps, so its set_step cannot be called; "

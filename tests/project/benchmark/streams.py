@@ -15,6 +15,7 @@ import sys
 import tarfile
 import tempfile
 import time
+from functools import partial
 from itertools import islice
 from pathlib import Path
 
@@ -75,16 +76,11 @@ def collate(items):
     return torch.frombuffer(letters, dtype=torch.uint8).view(len(items), -1).long()
 
 
-def seed_all(seed, number, stream):
-    """As costly as train.py's."""
-    value = (seed + 2 * number + stream) % 2**32
-    torch.default_generator.manual_seed(value)
-    random.seed(value)
-    np.random.seed(value)
-
-
 def ours(dataset, workers, batches):
-    hooks = {"seed_all": seed_all, "deliver": lambda *micro: micro, "start_worker": int, "on_progress": int}
+    import train
+
+    hooks = {"seed_all": partial(train.seed_all, device="cpu"), "examples_at": train.examples_at}
+    hooks |= {"deliver": lambda *micro: micro, "start_worker": train.start_worker, "on_progress": lambda: None}
     sizes = {"batch_size": BATCH, "micro_batch_size": BATCH, "workers": workers}
     stream = streams.Stream(dataset, "train", collate=collate, seed=0, whole_epochs=False, **hooks, **sizes)
     start = stream.state_dict()

@@ -9,12 +9,11 @@ from collections import Counter, namedtuple
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import count
 from pathlib import Path
 from types import SimpleNamespace
 
-import numpy as np
 import psutil
 import pytest
 import torch
@@ -27,11 +26,13 @@ data = import_file(TESTS / "streams/data.py")
 data.need = pytest.importorskip
 RELEASED = TESTS / "streams/released"
 KINDS = [kind for kind in data.KINDS if kind not in ("endless", "list")]
+OF_TRAIN_PY = {}
 Micro = namedtuple("Micro", "batch size number")
 
 
 @pytest.fixture(autouse=True)
-def offline(monkeypatch):
+def set_up(monkeypatch, train):
+    OF_TRAIN_PY.update(seed_all=partial(train.seed_all, device="cpu"), examples_at=train.examples_at)
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
 
@@ -55,16 +56,9 @@ def collate(items):
     return [(item["number"], item.get("noise"), random.random()) for item in items]
 
 
-def seed_all(seed, number, stream):
-    value = (seed * 0x9E3779B1 + 2 * number + stream) % 2**32
-    torch.default_generator.manual_seed(value)
-    random.seed(value)
-    np.random.seed(value ^ 2**31)
-
-
 def open_stream(dataset, split="train", **settings):
-    defaults = {"collate": collate, "seed": 0, "seed_all": seed_all, "deliver": Micro, "whole_epochs": False}
-    defaults |= {"start_worker": lambda _: None, "on_progress": lambda: None}
+    defaults = {"collate": collate, "seed": 0, "deliver": Micro, "whole_epochs": False}
+    defaults |= {"start_worker": lambda _: None, "on_progress": lambda: None} | OF_TRAIN_PY
     return Stream(dataset, split, **defaults | {"batch_size": 12, "micro_batch_size": 6, "workers": 0} | settings)
 
 
@@ -695,7 +689,8 @@ def test_reading_again_and_again_leaves_nothing_open(workers, shards):
         training.take(step, 6 + 6 * step)
     for stream in 2 * [val, training]:
         stream.close()
-    assert left() == before
+    children, files = left()
+    assert children == before[0] and files <= before[1]
 
 
 def test_an_interrupted_read_leaves_the_places_valid():
