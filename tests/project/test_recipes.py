@@ -1,142 +1,271 @@
-"""Each diff of docs/recipes.md, as it stands: on two processes, and then resumed from the middle."""
+"""Each recipe of docs/recipes.md, as it stands but for smaller numbers."""
 
+import ast
+import copy
+import inspect
+import itertools
 import json
-import math
+import re
+import sys
 
 import pytest
 import torch
+from torch.utils.data import default_collate
 
 from by_hand import assert_weights, loss_of, model_with, zoo_data, zoo_model
-from harness import assert_same_run, read_lines, recipes, snippets
+from harness import ROOT, TESTS, ZOO, Fork, assert_same_run, assert_same_state, read_lines, recipes, snippets
 
 RECIPES = recipes()
-SCALED_DOWN = {"step >= 1000": "step >= 5", "> 1800": "> 0", "> 3 *": "> 0.5 *", "[math.inf]": "[1.0]", "0.9999": "0.2"}
-ELSEWHERE = {"Early stopping", "Loading only some weights", "Testing and predicting with the best weights"}
-checks = {}
+SCALED_DOWN = {"step >= 1000": "step >= 5", "step // 1000": "step // 3", "> 1800": "> 0", "> 3 *": "> 0.5 *"}
+SCALED_DOWN["[math.inf]"] = "[1.0]"
+on_one_and_two = pytest.mark.parametrize("processes", [0, 2])
 
 
-def check(*titles, flags=""):
-    """Recipes that share a check are applied together."""
-    return lambda fn: checks.setdefault(titles, (fn, flags))[0]
-
-
-@check("A penalty", "A torch scheduler")
-def penalty_and_scheduler(zoo):
-    model = model_with(zoo.checkpoint(2)["model"])
-    (loss_of(model, range(12)) + 0.01 * sum(p.abs().sum() for p in model.parameters())).backward()
-    third = zoo.records()[2]
-    norm = torch.cat([p.grad.flatten() for p in model.parameters()]).norm().item()
-    assert third["grad_norm"] == pytest.approx(norm, 1e-4)
-    assert third["lr"] == pytest.approx(0.025 * (1 + math.cos(math.pi * 2 / 8)))
-
-
-@check("A second optimizer", "Another schedule", "Perplexity in the log")
-def muon_on_a_cosine(zoo):
-    saved, last = zoo.checkpoint(8), zoo.records()[-1]
-    assert len(saved["muon"]["state"]) == len(saved["optimizer"]["state"]) == 2
-    factor = 0.5 + 0.5 * math.cos(math.pi * 7 / 8)
-    assert (saved["muon"]["param_groups"][0]["lr"], last["lr"]) == pytest.approx((0.02 * factor, 0.05 * factor))
-    assert last["val/perplexity"] == pytest.approx(math.exp(last["val/loss"]))
-
-
-@check("Keeping values of your own", flags="--save-every 1 --lr 0.3")
-def skipping_spikes(zoo):
-    norms = zoo.checkpoint(8)["recent"]["norms"]
-    assert norms == [1.0, *(record["grad_norm"] for record in zoo.records())]
-    weights = [zoo.checkpoint(step)["model"]["head.bias"] for step in range(1, 9)]
-    moved = [not torch.equal(*weights[i : i + 2]) for i in range(7)]
-    assert moved == [norms[step] <= 0.5 * max(norms[:step]) for step in range(2, 9)] and not all(moved)
-
-
-@check("A frozen reference copy", flags="--init-from first.pt --micro-batch-size 6")
-def reference(zoo):
-    first = torch.load(zoo.folder / "first.pt")
-    model, reference = model_with(first), model_with(first)
-    optimizer = torch.optim.SGD(model.parameters(), 0.05, momentum=0.9)
-    passes = read_lines(zoo.folder / "trace")
-    for step in range(8):
-        model.zero_grad()
-        for numbers in passes[2 * step : 2 * step + 2]:
-            (torch.nn.functional.softplus(loss_of(model, numbers) - loss_of(reference, numbers)) / 2).backward()
-        optimizer.step()
-    assert_weights(zoo.checkpoint(8)["model"], model)
-
-
-@check("Unfreezing layers at a step", "A second EMA", flags="--save-every 1")
-def unfreezing_and_a_second_ema(zoo):
-    first, fourth, fifth = (zoo.checkpoint(step) for step in (1, 4, 5))
-    name = "backbone.0.weight"
-    assert torch.equal(first["model"][name], fourth["model"][name])
-    assert not torch.equal(fourth["model"][name], fifth["model"][name])
-    torch.testing.assert_close(fifth["slow_ema"][name], 0.2 * fourth["slow_ema"][name] + 0.8 * fifth["model"][name])
-
-
-@check("The best checkpoint by another metric", "Passing the step to the model")
-def other_ways_to_validate(zoo):
-    best, saved = zoo.checkpoint("best"), zoo.checkpoint(8)
-    assert best["score"] == -max(r.get("val/accuracy", 0) for r in zoo.records())
-    assert saved["model"]["step"] == 8
-
-
-@check("Saving by the clock too", "Each layer's norm and histogram", flags="--save-every 0")
-def clock_and_layers(zoo):
-    assert zoo.saved_steps() == list(range(1, 9))
-    record = zoo.records()[-1]
-    norms = [value for key, value in record.items() if key.startswith("grad_norm/")]
-    assert len(norms) == 4 and math.hypot(*norms) == pytest.approx(record["grad_norm"])
-    weights, counted = zoo.checkpoint(7)["model"]["backbone.0.weight"], record["weights/backbone.0.weight"]
-    assert (sum(counted["counts"]), counted["edges"][0]) == (32, weights.min())
-
-
-@check("A profiler trace")
-def traces(zoo):
-    for rank in (0, 1):
-        events = json.loads(min(zoo.run_dir.glob(f"trace/rank{rank}*.json")).read_text())["traceEvents"]
-        assert sum(event.get("name") == "Optimizer.step#SGD.step" for event in events) == 3
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize("titles", checks, ids=[fn.__name__ for fn, _ in checks.values()])
-def test_a_recipe_does_what_it_says_and_resumes(zoo, titles):
+def apply(zoo, *titles):
     for title in titles:
         diff = RECIPES[title]
         for old, new in SCALED_DOWN.items():
             diff = diff.replace(old, new)
         zoo.apply(diff)
-    if "Passing the step to the model" in titles:
-        zoo.edit("model.py", "self.kind = ", 'self.register_buffer("step", torch.tensor(0)); self.kind = ')
-        zoo.edit("model.py", '"items":', '"accuracy": (errors < 0.3).float().mean(), "items":')
-    torch.save(zoo_model.Regressor(zoo_model.ModelConfig()).state_dict(), zoo.folder / "first.pt")
-    verify, flags = checks[titles]
-    assert "warning:" not in zoo.train(flags, 2, TRACE="trace")
-    verify(zoo)
+
+
+def train_and_resume(zoo, flags="", processes=2):
+    """Leaves a run that was resumed at step 2, and has ended as the unbroken one did."""
+    assert "warning" not in zoo.train(flags, processes).lower()
     whole = zoo.go_back_to(2)
-    zoo.train(flags, 2)
+    zoo.train(flags, processes)
     assert_same_run(zoo, whole, 8)
 
 
+def use_model(zoo, cls):
+    zoo.append("model.py", inspect.getsource(cls).replace("zoo_model.", ""))
+    zoo.append("model.py", f"def build_model(config, info):\n    return {cls.__name__}(config)")
+
+
+@pytest.fixture(scope="module")
+def unedited(tmp_path_factory):
+    """A run at a rate of 0, for the first weights and the order of the examples."""
+    zoo = Fork(tmp_path_factory.mktemp("unedited"), TESTS / "zoo", ZOO)
+    zoo.train("--lr 0 --train-size 20", TRACE="trace")
+    return zoo
+
+
+class PlainLoop:
+    """The parts of a loop on one process, which reads the examples of `--train-size 20` in train.py's order."""
+
+    def __init__(self, unedited, cls=zoo_model.Regressor, kind="plain"):
+        self.model = cls(zoo_model.ModelConfig(kind))
+        self.model.load_state_dict(unedited.checkpoint(8)["model"], strict=False)
+        self.optimizer = torch.optim.SGD(self.model.parameters(), 0.05, momentum=0.9)
+        self.order = itertools.chain(*read_lines(unedited.folder / "trace"))
+
+    def take(self, count):
+        return default_collate([zoo_data.point(next(self.order)) for _ in range(count)])
+
+    def step(self, loss):
+        self.model.zero_grad()
+        loss.backward()
+        self.optimizer.step()
+
+    def accumulate(self, model, batches, processes):
+        """The mean loss of equal micro-batches. As under DDP, only rank 0's change the running statistics."""
+        losses = []
+        for number, batch in enumerate(batches):
+            buffers = {name: buffer.clone() for name, buffer in model.named_buffers()}
+            losses.append(torch.func.functional_call(model, buffers if processes and number % 2 else {}, batch)["loss"])
+        return sum(losses) / len(losses)
+
+
+class WarmUpAndFall:
+    """Like timm's schedulers: it is no LRScheduler, sets a tiny rate when it is built, and is told the step."""
+
+    def __init__(self, optimizer, steps):
+        self.optimizer = optimizer
+        self.peak, self.steps = optimizer.param_groups[0]["lr"], steps
+        self.step_update(0)
+
+    def step_update(self, step):
+        self.optimizer.param_groups[0]["lr"] = 1e-7 + self.peak * min(step / 2, 1.25 - step / self.steps)
+
+    def state_dict(self):
+        return {"peak": self.peak, "steps": self.steps}
+
+    def load_state_dict(self, state):
+        vars(self).update(state)
+
+
+@on_one_and_two
+@pytest.mark.parametrize("maker", ["torch", "timm"])
+def test_a_scheduler_sets_the_rate_and_its_saved_state_wins(zoo, unedited, maker, processes):
+    apply(zoo, "A scheduler")
+    if maker == "timm":
+        zoo.edit("train.py", "def lr_factor(", f"{inspect.getsource(WarmUpAndFall)}def lr_factor(")
+        zoo.edit("train.py", "torch.optim.lr_scheduler.CosineAnnealingLR", "WarmUpAndFall")
+        zoo.edit("train.py", "scheduler.step()", "scheduler.step_update(step)")
+    flags = "--train-size 20 --warmup-steps 5"
+    zoo.train(flags, processes)
+    whole = zoo.go_back_to(2)
+    zoo.train(f"{flags} --lr 0.5 --steps 12", processes)
+
+    plain, rates = PlainLoop(unedited), []
+    scheduler = (WarmUpAndFall if maker == "timm" else torch.optim.lr_scheduler.CosineAnnealingLR)(plain.optimizer, 8)
+    for step in range(1, 9):
+        rates.append(plain.optimizer.param_groups[0]["lr"])
+        plain.step(plain.model(plain.take(12))["loss"])
+        scheduler.step_update(step) if maker == "timm" else scheduler.step()
+    assert [record["lr"] for record in whole.records()] == [record["lr"] for record in zoo.records()[:8]] == rates
+    assert_weights(zoo.checkpoint(8)["model"], plain.model)
+    assert_same_state(zoo.checkpoint(8), whole.checkpoint(8))
+
+
+@on_one_and_two
+def test_a_batch_size_that_grows(zoo, unedited, processes):
+    apply(zoo, "A batch size that grows")
+    train_and_resume(zoo, f"--train-size 20 --batch-size 4 --kind draws --workers {int(not processes)}", processes)
+    plain, sizes = PlainLoop(unedited), [4, 4, 8, 8, 8, 12, 12, 12]
+    for size in sizes:
+        plain.step(plain.model(plain.take(size))["loss"])
+    assert_weights(zoo.checkpoint(8)["model"], plain.model)
+    assert [record["train/items"] for record in zoo.records()] == sizes
+    assert zoo.records()[-1]["epoch"] == sum(sizes) / 20
+
+
+@on_one_and_two
+def test_sam_with_batch_norm(zoo, unedited, processes):
+    apply(zoo, "SAM")
+    train_and_resume(zoo, "--train-size 20 --kind norm --lr 0.01", processes)
+    plain, losses = PlainLoop(unedited, kind="norm"), []
+    plain.optimizer.param_groups[0]["lr"] = 0.01
+    for _ in range(8):
+        batches = [plain.take(3) for _ in range(4)]
+        loss = plain.accumulate(plain.model, batches, processes)
+        losses.append(loss.item())
+        uphill = torch.nn.utils.parameters_to_vector(torch.autograd.grad(loss, [*plain.model.parameters()]))
+        here = torch.nn.utils.parameters_to_vector(plain.model.parameters()).detach()
+        nearby = copy.deepcopy(plain.model)
+        torch.nn.utils.vector_to_parameters(here + 0.05 * uphill / uphill.norm(), nearby.parameters())
+        gradients = torch.autograd.grad(plain.accumulate(nearby, batches, processes), [*nearby.parameters()])
+        for parameter, gradient in zip(plain.model.parameters(), gradients, strict=True):
+            parameter.grad = gradient
+        plain.optimizer.step()
+    assert_weights(zoo.checkpoint(8)["model"], plain.model)
+    assert [record["train/loss"] for record in zoo.records()] == pytest.approx(losses, abs=1e-5)
+
+
+class Student(zoo_model.Regressor):
+    def forward(self, batch):
+        guess = self.predict(batch["x"])
+        loss = (guess - batch["y"]).square().mean()
+        return {"loss": loss + (guess - batch["target"]).square().mean() if self.training else loss}
+
+
+@on_one_and_two
+def test_a_teacher_that_is_the_ema_with_batch_norm(zoo, unedited, processes):
+    apply(zoo, "A teacher that is the EMA")
+    use_model(zoo, Student)
+    train_and_resume(zoo, "--train-size 20 --kind norm --lr 0.01 --ema-decay 0.4", processes)
+    plain = PlainLoop(unedited, Student, "norm")
+    plain.optimizer.param_groups[0]["lr"] = 0.01
+    teacher = copy.deepcopy(plain.model).requires_grad_(False).eval()
+    for step in range(1, 9):
+        batches = [plain.take(3) for _ in range(4)]
+        batches = [batch | {"target": teacher.predict(batch["x"])} for batch in batches]
+        plain.step(plain.accumulate(plain.model, batches, processes))
+        decay = min(0.4, step / (step + 9))
+        for mean, now in zip(teacher.state_dict().values(), plain.model.state_dict().values(), strict=True):
+            mean.copy_(decay * mean + (1 - decay) * now if now.is_floating_point() else now)
+    assert_weights(zoo.checkpoint(8)["model"], plain.model)
+    assert_weights(zoo.checkpoint(8)["ema"], teacher)
+
+
+class TwoViews(zoo_model.Regressor):
+    def forward(self, batch):
+        keys = self.backbone(batch["x"].flip(1))
+        return {"queries": self.backbone(batch["x"]) + self.head(keys), "keys": keys}
+
+
+@on_one_and_two
+def test_negatives_from_all_ranks(zoo, unedited, processes):
+    apply(zoo, "Negatives from all ranks")
+    use_model(zoo, TwoViews)
+    assert "one equal micro-batch" in zoo.refusal("--out-dir uneven --micro-batch-size 7", processes)
+    train_and_resume(zoo, f"--train-size 20 --micro-batch-size {6 if processes else 12}", processes)
+    plain, losses = PlainLoop(unedited, TwoViews), []
+    for _ in range(8):
+        output = plain.model(plain.take(12))
+        loss = torch.nn.functional.cross_entropy(output["queries"] @ output["keys"].T, torch.arange(12))
+        losses.append(loss.item())
+        plain.step(loss)
+    assert_weights(zoo.checkpoint(8)["model"], plain.model)
+    assert [record["train/loss"] for record in zoo.records()] == pytest.approx(losses, abs=1e-5)
+
+
+def test_a_frozen_reference_copy(zoo, unedited):
+    apply(zoo, "A frozen reference copy")
+    train_and_resume(zoo, "--train-size 20 --micro-batch-size 6")
+    plain = PlainLoop(unedited)
+    reference = copy.deepcopy(plain.model)
+    for _ in range(8):
+        gains = [plain.model(batch)["loss"] - reference(batch)["loss"] for batch in (plain.take(6), plain.take(6))]
+        plain.step(torch.nn.functional.softplus(torch.stack(gains)).mean())
+    assert_weights(zoo.checkpoint(8)["model"], plain.model)
+
+
+def test_a_second_optimizer_is_scheduled_and_the_clock_saves(zoo):
+    apply(zoo, "A second optimizer", "Saving by the clock too")
+    train_and_resume(zoo, "--save-every 0 --decay-fraction 0.5")
+    assert zoo.saved_steps() == list(range(1, 9))
+    saved = zoo.checkpoint(8)
+    assert len(saved["muon"]["state"]) == len(saved["optimizer"]["state"]) == 2
+    assert (saved["muon"]["param_groups"][0]["lr"], zoo.records()[-1]["lr"]) == pytest.approx((0.02 / 4, 0.05 / 4))
+
+
+def test_unfreezing_layers_at_a_step(zoo, unedited):
+    apply(zoo, "Unfreezing layers at a step")
+    train_and_resume(zoo, "--train-size 20")
+    plain = PlainLoop(unedited)
+    for step in range(1, 9):
+        plain.model.backbone.requires_grad_(step >= 5)
+        plain.step(plain.model(plain.take(12))["loss"])
+    assert_weights(zoo.checkpoint(8)["model"], plain.model)
+
+
+def test_loading_only_some_weights(zoo):
+    apply(zoo, "Loading only some weights")
+    backbone = zoo_model.Regressor(zoo_model.ModelConfig()).backbone
+    torch.save(backbone.state_dict(), zoo.folder / "backbone.pt")
+    assert "not loaded: ['head.weight', 'head.bias']" in zoo.train("--init-from backbone.pt --lr 0 --steps 1")
+    assert torch.equal(zoo.checkpoint(1)["model"]["backbone.0.weight"], backbone[0].weight)
+
+
+def test_values_of_your_own_skip_spikes(zoo):
+    apply(zoo, "Keeping values of your own")
+    train_and_resume(zoo, "--save-every 1 --lr 0.3")
+    norms = zoo.checkpoint(8)["recent"]["norms"]
+    assert norms == [1.0, *(record["grad_norm"] for record in zoo.records())]
+    weights = [zoo.checkpoint(step)["model"]["head.bias"] for step in range(1, 9)]
+    moved = [not torch.equal(*pair) for pair in itertools.pairwise(weights)]
+    assert moved == [norms[step] <= 0.5 * max(norms[:step]) for step in range(2, 9)]
+    assert not all(moved)
+
+
 def test_early_stopping_keeps_its_patience_and_stays_stopped(zoo):
-    zoo.apply(RECIPES["Early stopping"])
+    apply(zoo, "Early stopping")
     flags = "--steps 100 --eval-every 2 --save-every 3 --lr 0"  # so the first validation stays the best
-    output = zoo.train(flags, 2)
-    assert "the run has stopped itself (no better score since step 2) at step 8" in output
+    stopped = "at step 8, the run has stopped itself (no better score since step 2)"
+    assert stopped in zoo.train(flags, 2)
     assert zoo.saved_steps() == [3, 6, 8] and zoo.records()[-1]["step"] == 8
 
-    (zoo.run_dir / "checkpoints/step_00000008.pt").unlink()  # as a kill before that save leaves it
-    assert "at step 8" in zoo.train(flags)
+    for name in ("checkpoints/step_00000008.pt", "stopped.json"):  # as a kill before that save leaves it
+        (zoo.run_dir / name).unlink()
+    assert stopped in zoo.train(flags)
     before = zoo.snapshot()
-    output = zoo.train(flags)
-    assert "no step was taken" in output and "delete run/stopped.json" in output and zoo.snapshot() == before
+    assert stopped in zoo.train(flags)
+    assert zoo.snapshot() == before
 
 
 def test_the_best_weights_predict_each_test_item_once(zoo):
-    zoo.apply(RECIPES["Testing and predicting with the best weights"])
-    zoo.append("data.py", "def build_test_set(config):\n    return Points(5000, 11, config)")
     predicting = """
-import time
-save = torch.save
-torch.save = lambda *args, **more: time.sleep(0.2) or save(*args, **more)  # so that best.pt is late
-
 def write_rows(ids, predictions):
     with open("rows.json", "w") as file:
         json.dump(sorted(zip(ids.tolist(), predictions.tolist())), file)
@@ -150,19 +279,30 @@ class Predicting(Regressor):
 def build_model(config, info):
     return Predicting(config)
 """
+    splits = """
+@dataclass
+class DataConfig(DataConfig):
+    split: str = "val"
+
+def build_datasets(config):
+    return Points(0, 12, config), Points(5000, 11, config) if config.split == "test" else Points(1000, 7, config), {}
+"""
     zoo.append("model.py", predicting)
-    for steps in (4, 8):
-        zoo.train(f"--steps {steps} --lr 0.01 --save-every 0", 2)
-        assert zoo.checkpoint("best")["step"] == steps
-        model, numbers = model_with(zoo.checkpoint("best")["ema"]), range(5000, 5011)
-        ids, predictions = zip(*json.loads((zoo.folder / "rows.json").read_text()), strict=True)
-        expected = model.predict(torch.stack([zoo_data.point(number)["x"] for number in numbers]))
-        assert ids == tuple(numbers) and predictions == pytest.approx(expected.tolist(), abs=1e-5)
-        assert zoo.records()[-1]["test/loss"] == pytest.approx(loss_of(model, numbers).item(), abs=1e-5)
+    zoo.append("data.py", splits)
+    zoo.train("--lr 0.3 --eval-every 1")
+    best = zoo.checkpoint("best")
+    assert best["step"] < 8
+    (command,) = snippets("recipes.md", "sh")
+    zoo.train(command.removeprefix("python train.py"), 2, base="")
+    model, numbers = model_with(best["ema"]), range(5000, 5011)
+    ids, predictions = zip(*json.loads((zoo.folder / "rows.json").read_text()), strict=True)
+    expected = model.predict(torch.stack([zoo_data.point(number)["x"] for number in numbers]))
+    assert ids == tuple(numbers) and predictions == pytest.approx(expected.tolist(), abs=1e-5)
+    assert zoo.records("run/eval")[-1]["val/loss"] == pytest.approx(loss_of(model, numbers).item(), abs=1e-5)
 
 
 def test_a_curriculum_and_class_weights_reach_the_workers_and_resume(zoo):
-    curriculum, balanced, _ = snippets("recipes.md", "python")
+    _, curriculum, balanced, _ = snippets("recipes.md", "python")
     data = """
 def build_datasets(config):
     labels = (torch.arange(100) < 10).long()
@@ -186,7 +326,74 @@ def build_collate(config, info):
     assert_same_run(zoo, whole, 8)
 
 
-def test_every_recipe_is_short_and_is_tested():
-    assert {title for titles in checks for title in titles} | ELSEWHERE == set(RECIPES)
-    for diff in RECIPES.values():
-        assert diff.count("@@") < 3 and sum(line[0] in "+-" for line in diff.splitlines()) <= 10
+PLAIN_SCRIPT = """
+import sys
+torch.manual_seed(0)
+model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
+optimizer = torch.optim.AdamW(model.parameters(), 0.01)
+steps = int(sys.argv[1])
+
+def train_step(step):
+    x = torch.randn(8, 4, generator=torch.Generator().manual_seed(step))
+    optimizer.zero_grad()
+    (model(x) - x.sin()).square().mean().backward()
+    optimizer.step()
+    print("step", step)
+"""
+EMA_LOOP = """
+ema = EMA(model, 0.999)
+mean = {name: value.clone() for name, value in model.state_dict().items()}
+for step in range(1, steps + 1):
+    train_step(step)
+    ema.update(step)
+    for name, value in model.state_dict().items():
+        mean[name] = mean[name].lerp(value, 9 / (step + 9)) if value.is_floating_point() else value
+torch.testing.assert_close(dict(ema.state_dict()), mean)
+torch.save([model.state_dict(), ema.state_dict()], "unbroken.pt")
+"""
+
+
+def definitions(source):
+    """The text of each top-level function, class and constant, by its name."""
+    lines, found = source.splitlines(keepends=True), {}
+    for node in ast.parse(source).body:
+        if isinstance(node, (ast.FunctionDef, ast.ClassDef, ast.Assign)):
+            first = min(each.lineno for each in [node, *getattr(node, "decorator_list", [])])
+            name = ast.unparse(node.targets[0]) if isinstance(node, ast.Assign) else node.name
+            found[name] = "".join(lines[first - 1 : node.end_lineno])
+    return found
+
+
+def test_the_ema_and_the_checkpoints_work_when_pasted_into_a_plain_loop(zoo):
+    source = (ROOT / "train.py").read_text()
+    recipe = (ROOT / "docs/recipes.md").read_text().split("## Copying into another project")[1].split("```")[0]
+    known = definitions(source)
+    named = [name for name in re.findall(r"`(\w+)`", recipe) if name in known]
+    imports = re.sub(r"from (data|model) import .*", "", source[: source.index("RANK =")])
+    section = source.split("# --- Checkpoints ---")[1].split("\n# --- ")[0]
+    helpers = source.split("\n# --- ")[-1].partition("\n")[2].partition(known["require"])[0]
+    alone = ["import torch\nfrom torch import Tensor, nn\nRecord = dict\n", known["RUNNING_STATISTICS"], known["EMA"]]
+    pasted = [imports, section, helpers, *(known[name] for name in named)]
+
+    project = zoo.folder / "elsewhere"
+    project.mkdir()
+    (zoo.folder / "log_utils.py").rename(project / "log_utils.py")
+    (project / "average.py").write_text("\n".join([*alone, PLAIN_SCRIPT, EMA_LOOP]))
+    (project / "save.py").write_text("\n".join([*pasted, PLAIN_SCRIPT, snippets("recipes.md", "python")[0]]))
+    undefined = zoo.spawn(sys.executable, "-m", "ruff", "check", "--isolated", "--select=F821", project, literal=True)
+    undefined.finish()
+
+    zoo.spawn(sys.executable, project / "average.py", 6).finish()
+    zoo.spawn(sys.executable, project / "save.py", 2).finish()
+    zoo.spawn(sys.executable, project / "save.py", 4).finish()
+    (zoo.run_dir / "checkpoints/step_00000004.pt").write_bytes(b"torn")
+    output = zoo.spawn(sys.executable, project / "save.py", 6).finish()
+    assert re.findall(r"^step (\d)", output, re.MULTILINE) == list("3456")
+    saved = zoo.checkpoint(6)
+    torch.testing.assert_close([saved["model"], saved["ema"]], torch.load(zoo.folder / "unbroken.pt"), rtol=0, atol=0)
+
+
+def test_every_diff_is_short_and_is_tested():
+    for title, diff in RECIPES.items():
+        assert f'"{title}"' in (TESTS / "test_recipes.py").read_text()
+        assert sum(line[0] in "+-" for line in diff.splitlines()) <= 10
