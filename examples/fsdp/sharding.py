@@ -121,7 +121,10 @@ def locate(saved: Record, path: Path) -> Record:
     def is_note(value: Any) -> bool:
         return isinstance(value, dict) and "sharded" in value
 
-    return tree_map(lambda value: Unread(path, saved["shards"], value) if is_note(value) else value, saved, is_note)
+    def with_place(value: Any) -> Any:
+        return Unread(path, saved["shards"], value) if is_note(value) else value
+
+    return tree_map(with_place, saved, is_leaf=is_note)
 
 
 def load(saved: Record, mesh: DeviceMesh) -> None:
