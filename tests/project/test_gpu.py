@@ -1,16 +1,14 @@
 """What only a GPU can show. TEST_DEVICE=cuda moves the other tests there too.
 
-Each test also has a slow case on the CPU, so that a fault in its own set-up shows without a GPU.
+Each test also has a case on the CPU, so that a fault in its own set-up shows without a GPU.
 """
 
 import json
-import re
-import shutil
 
 import pytest
 import torch
 
-from harness import TESTS, Fork, assert_same_run, assert_same_state, start_nodes
+from harness import assert_same_run, assert_same_state, start_nodes
 
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 PROCESSES = [0, 2]
@@ -18,14 +16,9 @@ USUAL = "--adam --extras"  # tests with the same flags share their unbroken run
 ONE_RECORD = "--log-every 30 --eval-every 0 --save-every 0"
 
 
-@pytest.fixture(params=[pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=NEEDS_GPU)])
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=NEEDS_GPU)])
 def device(request):
     return request.param
-
-
-def append(fork, name, source):
-    with (fork.folder / name).open("a") as file:
-        file.write("\n" + source)
 
 
 WAITS_ARE_ERRORS = """
@@ -39,18 +32,13 @@ torch.cuda.set_sync_debug_mode = set_sync_debug_mode
 """
 
 
-def train_without_waits(fork, flags, processes):
-    """A wait for the GPU is an error in steps 6 to 15."""
-    append(fork, "model.py", WAITS_ARE_ERRORS)
-    output = fork.train(f"{flags} {USUAL} {ONE_RECORD}", processes, FAULT="forbid_sync:5:0")
-    assert "waits: error" in output and "waits: default" in output
-    return output
-
-
 @pytest.mark.parametrize("processes", PROCESSES)
-@pytest.mark.parametrize("options", ["--amp off", "--amp auto --workers 1", "--amp fp16"])
+@pytest.mark.parametrize("options", ["--amp off", "--amp bf16 --workers 1"])
 def test_the_host_never_waits_between_records(fork, device, processes, options):
-    train_without_waits(fork, f"--device {device} {options}", processes)
+    """A wait for the GPU is an error in steps 6 to 15."""
+    fork.append("model.py", WAITS_ARE_ERRORS)
+    output = fork.train(f"--device {device} {options} {USUAL} {ONE_RECORD}", processes, FAULT="forbid_sync:5:0")
+    assert "waits: error" in output and "waits: default" in output
     assert (fork.records()[-1].get("perf/peak_gpu_gib", 0) > 0) == (device == "cuda")
 
 
@@ -97,7 +85,7 @@ Sequences.__getitem__ = get_on_device
 
 def test_data_may_live_on_the_gpu(fork, unbroken, device):
     flags = f"--device {device} {USUAL}"
-    append(fork, "data.py", EXAMPLES_ON_THE_DEVICE)
+    fork.append("data.py", EXAMPLES_ON_THE_DEVICE)
     fork.train(flags, PLACE=device)
     assert_same_run(fork, unbroken(flags))
 
@@ -107,20 +95,20 @@ def test_a_node_that_has_lost_its_gpu_is_named(fork, device):
     has_gpu = device == "cuda"
     nodes = start_nodes([fork, fork], "--device auto", envs=[{} if has_gpu else hidden, hidden])
     output = "".join(node.finish(None if has_gpu else 0) for node in nodes)
-    assert ("check each node's GPU driver" in output) == has_gpu
+    assert ("check each node's driver" in output) == has_gpu
 
 
-def compile_quickly_on_a_cpu(fork, device):
-    """This backend also leaves the operations where a tape can record them."""
-    if device == "cpu":
-        append(
-            fork, "model.py", "import functools\ntorch.compile = functools.partial(torch.compile, backend='aot_eager')"
-        )
+WITHOUT_KERNELS = """
+import functools
+torch.compile = functools.partial(torch.compile, backend="aot_eager")
+"""
 
 
 @pytest.mark.parametrize("processes", PROCESSES)
 def test_compile_settles(fork, device, processes):
-    compile_quickly_on_a_cpu(fork, device)
+    """Validation and saves cause no recompile."""
+    if device == "cpu":
+        fork.append("model.py", WITHOUT_KERNELS)
     fork.train(f"--device {device} --amp auto --compile", processes, FAULT="forbid_recompile:2:0")
     assert fork.records()[-1]["train/loss"] < fork.records()[0]["train/loss"]
 
@@ -133,7 +121,7 @@ def save_late(content, file, save=torch.save, **options):
         while current_step() < 10:  # this never ends if the loop waits for the write
             time.sleep(0.01)
         tensors = [*content["model"].values(), *content["ema"].values(), content["optimizer"]["state"][0]["exp_avg"]]
-        print("written from:", *{(t.device.type, torch.cuda.is_initialized() and t.is_pinned()) for t in tensors})
+        print("written from:", *{t.device.type for t in tensors})
     save(content, file, **options)
 
 torch.save = save_late
@@ -143,8 +131,8 @@ torch.save = save_late
 @pytest.mark.parametrize("processes", PROCESSES)
 def test_a_save_holds_its_own_step_while_training_goes_on(fork, unbroken, device, processes):
     flags = f"--device {device} --adam --extras --keep 6"
-    append(fork, "model.py", A_LATE_WRITE)
-    assert f"written from: ('cpu', {device == 'cuda'})\n" in fork.train(flags, processes)
+    fork.append("model.py", A_LATE_WRITE)
+    assert "written from: cpu\n" in fork.train(flags, processes)
     in_the_loop = unbroken(f"{flags} --background-saves false", processes)
     for step in (5, 10, 30, "best"):
         assert_same_state(fork.checkpoint(step), in_the_loop.checkpoint(step))
@@ -152,122 +140,79 @@ def test_a_save_holds_its_own_step_while_training_goes_on(fork, unbroken, device
 
 # --cuda-graphs
 
-ON_A_TAPE = """
-from plumbing.tape import TapeRecorder
+# A CPU has no graphs. There, as under torch's own, what a compiled pass gives is lost when the next one is marked.
+OUTPUTS_DO_NOT_LAST = """
+from functorch.compile import make_boxed_func
+from torch._dynamo.backends.common import aot_autograd
 
-def graphed(net, device):
-    return Graphed(net, TapeRecorder(device))
+outputs = []
+
+def noting_outputs(graph, example_inputs):
+    def run(*inputs):
+        results = graph(*inputs)
+        given = {each.untyped_storage().data_ptr() for each in inputs if isinstance(each, torch.Tensor)}
+        tensors = [each for each in results if isinstance(each, torch.Tensor)]
+        outputs.extend(each.data for each in tensors if each.untyped_storage().data_ptr() not in given)
+        return results
+
+    return make_boxed_func(run)
+
+def overwrite_outputs():
+    print("overwriting" if outputs else "")
+    while outputs:
+        outputs.pop().untyped_storage().fill_(255)
+
+def compile_like_graphs(net, mode, compile=torch.compile):
+    assert mode == "reduce-overhead"
+    return compile(net, backend=aot_autograd(fw_compiler=noting_outputs))
+
+torch.compile = compile_like_graphs
+torch.compiler.cudagraph_mark_step_begin = overwrite_outputs
 """
 COUNTING_REPLAYS = """
-def counted(ctx, *gradients, backward=Replay.backward):
-    with open("replays", "a") as file:
-        file.write("." * (RANK == 0))
-    return backward(ctx, *gradients)
+import torch._inductor.config
+torch._inductor.config.triton.cudagraph_or_error = True
 
-Replay.backward = staticmethod(counted)
+def replay(graph, replay=torch.cuda.CUDAGraph.replay):
+    print("overwriting")
+    replay(graph)
+
+torch.cuda.CUDAGraph.replay = replay
 """
+WITH_BUFFERS = "--extras --micro-batch-size 6 --lr 0.01"
 
 
 @pytest.fixture
-def with_graphs(fork, device):
-    """The fork, with a count of rank 0's replays. On a CPU, a tape stands in for CUDA's capture."""
-    if device == "cpu":
-        shutil.copy(TESTS / "tape.py", fork.folder / "plumbing")
-        append(fork, "plumbing/step/graphs/replay.py", ON_A_TAPE)
-    append(fork, "plumbing/step/graphs/replay.py", COUNTING_REPLAYS)
-    (fork.folder / "replays").touch()
+def graphed(fork, device):
+    fork.edit("model.py", "self.passes = self.passes + 1", "self.passes += 1")  # a graph's output cannot be kept
+    fork.append("model.py", OUTPUTS_DO_NOT_LAST if device == "cpu" else COUNTING_REPLAYS)
     return fork
 
 
-@pytest.fixture
-def eager(tmp_path):
-    """A second fork, for a test that edits both."""
-    return Fork(tmp_path / "eager")
-
-
-def complaints(output):
-    return re.findall("--cuda-graphs (?:is off|has its|does nothing).*", output)
-
-
-def replays(fork):
-    """With those of the checks."""
-    return len((fork.folder / "replays").read_text())
-
-
-@pytest.mark.parametrize("processes", PROCESSES)
-@pytest.mark.parametrize("amp", ["", " --amp bf16", " --amp fp16"])
-def test_graphs_train_as_eager_passes_do(with_graphs, unbroken, device, processes, amp):
-    """With dropout, buffers, the EMA, and five micro-batches of two shapes in a step."""
-    flags = f"--device {device} {USUAL}{amp}"
-    assert not complaints(with_graphs.train(f"{flags} --cuda-graphs", processes))
-    assert replays(with_graphs) > 30 * (3 if processes else 5)
-    assert_same_run(with_graphs, unbroken(flags, processes))
-
-
-@pytest.mark.parametrize("processes", PROCESSES)
-def test_graphs_replay_a_compiled_model(with_graphs, eager, device, processes):
-    flags = f"--device {device} --amp auto --compile --micro-batch-size 6"
-    for each in (with_graphs, eager):
-        compile_quickly_on_a_cpu(each, device)
-    assert not complaints(with_graphs.train(f"{flags} --cuda-graphs", processes))
-    assert replays(with_graphs) > 30 * (2 if processes else 4)
-    eager.train(flags, processes)
-    assert_same_state(with_graphs.checkpoint(), eager.checkpoint(), 1e-4)  # each fork tunes its own kernels
-
-
-def test_graphs_stay_on_when_a_second_shape_is_compiled(with_graphs, device):
-    compile_quickly_on_a_cpu(with_graphs, device)
-    assert not complaints(with_graphs.train(f"--device {device} --amp auto --compile --cuda-graphs"))
-    assert replays(with_graphs) > 30 * 5
+@pytest.mark.parametrize(("processes", "amp"), [(0, "off"), (2, "off"), (2, "fp16")])
+def test_graphs_accumulate_as_eager_passes_do(graphed, unbroken, device, processes, amp):
+    """Four micro-batches in a step, with statistics that the model makes. Compiled dropout draws other numbers."""
+    flags = f"--device {device} --amp {amp} --dropout 0 {WITH_BUFFERS}"
+    assert graphed.train(f"{flags} --cuda-graphs", processes).count("overwriting") > 100
+    eager = unbroken(flags, processes)
+    tolerance = 1e-4 if amp == "off" else 1e-2
+    assert_same_state(graphed.checkpoint(), eager.checkpoint(), tolerance)
+    for record, expected in zip(graphed.records(), eager.records(), strict=True):
+        for key in ("train/loss", "train/items", "train/highest"):
+            assert record[key] == pytest.approx(expected[key], tolerance), key
 
 
 @pytest.mark.parametrize("processes", [0, 3])  # two would hide a change in the order of DDP's sums
-def test_graphs_resume_exactly(with_graphs, device, processes):
-    flags = f"--device {device} {USUAL} --keep 6 --cuda-graphs"
-    with_graphs.train(flags, processes)
-    whole = with_graphs.go_back_to(10)
-    assert not complaints(with_graphs.train(flags, processes))
-    assert_same_state(with_graphs.checkpoint(), whole.checkpoint())
+def test_graphs_resume_exactly(graphed, device, processes):
+    flags = f"--device {device} --adam {WITH_BUFFERS} --keep 6 --cuda-graphs"
+    graphed.train(flags, processes)
+    whole = graphed.go_back_to(10)
+    graphed.train(flags, processes)
+    assert_same_run(graphed, whole)
 
 
-def test_graphs_may_be_turned_on_and_off_at_a_resume(with_graphs, unbroken, device):
-    flags = f"--device {device} --adam --extras --decay-fraction 0"
-    with_graphs.train(f"{flags} --steps 10")
-    with_graphs.train(f"{flags} --steps 20 --cuda-graphs")
-    count = replays(with_graphs)
-    with_graphs.train(f"{flags} --cuda-graphs false")
-    assert replays(with_graphs) == count > 10 * 5
-    assert_same_run(with_graphs, unbroken(flags))
-
-
-@pytest.mark.parametrize("processes", PROCESSES)
-def test_graphs_make_the_host_wait_only_at_a_check(with_graphs, device, processes):
-    flags = f"--device {device} --amp fp16 --micro-batch-size 6 --cuda-graphs"  # no check falls in steps 6 to 15
-    assert not complaints(train_without_waits(with_graphs, flags, processes))
-    assert replays(with_graphs) > 30 * (2 if processes else 4)
-
-
-LOSS = "loss = nn.functional.cross_entropy(logits, targets)"
-ON_RANK_ONE = "(random.random() if RANK == 1 else 1)"
-RANKS_SUM = "torch.distributed.nn.all_reduce(logits.detach().new_ones(()))"
-
-
-@pytest.mark.parametrize(
-    ("factor", "processes", "cause", "warnings"),
-    [
-        ("random.random()", 0, "the model draws from random", 1),
-        ("float(count > 3)", 0, "called a synchronizing CUDA operation (at model.py:", 1),
-        (ON_RANK_ONE, 2, "on rank 1, --cuda-graphs is off", 1),
-        (RANKS_SUM, 2, "the model talks to other ranks", 2),
-    ],
-    ids=["draw", "wait", "one_rank", "collective"],
-)
-def test_graphs_give_way_to_what_they_would_freeze(with_graphs, eager, device, factor, processes, cause, warnings):
-    flags = f"--device {device} --micro-batch-size 6"
-    for each in (with_graphs, eager):
-        each.edit("model.py", LOSS, f"{LOSS} * {factor}")
-    output = with_graphs.train(f"{flags} --cuda-graphs", processes)
-    assert cause in output
-    assert len(complaints(output)) == warnings
-    eager.train(flags, processes)
-    assert_same_run(with_graphs, eager)
+def test_graphs_run_through_torchs_own_compiler(fork, unbroken, device):
+    """With micro-batches of two sizes. On a CPU it builds kernels, and no graphs."""
+    flags = f"--device {device} --dropout 0"
+    fork.train(f"{flags} --cuda-graphs")
+    assert_same_state(fork.checkpoint(), unbroken(flags).checkpoint(), 1e-4)

@@ -1,8 +1,7 @@
-"""Both scripts, unedited, on a simulated accelerator. It computes as the CPU does, so a run there is the answer."""
+"""train.py, unedited, on a simulated accelerator. It computes as the CPU does, so a run there is the answer."""
 
 import hashlib
 import os
-import shlex
 import shutil
 import subprocess
 import sys
@@ -13,7 +12,7 @@ import pytest
 import torch
 from filelock import FileLock
 
-from harness import HAS_SHIPPED_TASK, ROOT, SCRIPTS, TESTS, ZOO, Fork, assert_same_state, without_timings
+from harness import ROOT, TESTS, ZOO, Fork, assert_same_state, without_timings
 
 HERE = Path(__file__).parent
 COMPILER = shutil.which("c++")
@@ -21,7 +20,6 @@ USUAL = "--adam --extras"  # with dropout, which the device draws from its own g
 ROUNDING = 1e-5
 
 pytestmark = [
-    pytest.mark.slow,
     pytest.mark.skipif(not COMPILER or sys.platform != "linux", reason="needs Linux and a C++ compiler"),
     pytest.mark.skipif(torch.cuda.is_available(), reason="auto would take the real one"),
 ]
@@ -54,7 +52,6 @@ def machine(library, tmp_path, monkeypatch):
     def make(task=TESTS / "task", **options):
         fork = Fork(tmp_path / f"fork{len(forks)}", task, **options)
         shutil.copy(HERE / "simulated_device.py", fork.folder)
-        shutil.copy(SCRIPTS / "train_minimal.py", fork.folder)
         (fork.folder / "data.py").write_text("import simulated_device\n" + (task / "data.py").read_text())
         forks.append(fork)
         return fork
@@ -64,15 +61,6 @@ def machine(library, tmp_path, monkeypatch):
     for fork in forks:
         for job in fork.jobs:
             job.kill()
-
-
-def append(fork, name, source):
-    with (fork.folder / name).open("a") as file:
-        file.write("\n" + source)
-
-
-def run(fork, script, flags, code=0, **env):
-    return fork.spawn(sys.executable, script, *shlex.split(f"{fork.base} {flags}"), **env).finish(code)
 
 
 def assert_same_records(records, expected):
@@ -98,33 +86,14 @@ def test_the_device_refuses_to_mix_with_the_cpu(machine):
 @pytest.mark.parametrize("amp", ["", " --amp fp16"])
 def test_steps_validation_samples_and_background_saves_agree_with_the_cpu(machine, unbroken, amp):
     fork = machine()
-    append(fork, "model.py", SAYS_WHERE)
+    fork.append("model.py", SAYS_WHERE)
     assert fork.train(f"{USUAL} --device sim{amp}").count("sampling on sim sim\n") == 3
     expected = unbroken(f"{USUAL} --device cpu")  # the device's autocast casts nothing, but its scaler is at work
     for step in (20, 30, "best"):
         assert_same_state(fork.checkpoint(step), expected.checkpoint(step), ROUNDING)
     assert_same_records(fork.records(), expected.records())
     assert {record["perf/peak_gpu_gib"] for record in fork.records()} == {1}
-    assert bool(fork.checkpoint()["scaler"]) == bool(amp)
-
-
-def test_the_minimal_script_agrees_with_the_cpu_and_resumes_on_either(machine):
-    fork = machine()
-    append(fork, "model.py", SAYS_WHERE)
-    flags = f"{USUAL} --decay-fraction 0 --eval-every 2 --dropout 0"  # on a CPU, its dropout draws after the data
-    run(fork, "train_minimal.py", f"{flags} --device cpu --steps 6 --out-dir unbroken")
-    for device, steps in (("sim", 2), ("cpu", 4), ("sim", 6)):
-        output = run(fork, "train_minimal.py", f"{flags} --device {device} --steps {steps}")
-        assert f"sampling on {device} {device}\n" in output
-    assert_same_state(fork.checkpoint(6), fork.checkpoint(6, "unbroken"), ROUNDING)
-    assert_same_records(fork.records(), fork.records("unbroken"))
-
-
-def test_the_minimal_script_seeds_the_device(machine):
-    fork = machine()
-    for name in ("one", "other"):
-        run(fork, "train_minimal.py", f"--device sim --amp fp16 --steps 2 --out-dir {name}")
-    assert_same_state(fork.checkpoint(2, "one"), fork.checkpoint(2, "other"))
+    assert ("loss_scale" in fork.checkpoint()["bad_steps"]) == bool(amp)
 
 
 def test_a_run_moves_to_a_machine_without_the_device_and_back(machine, unbroken):
@@ -152,68 +121,108 @@ def test_bad_steps_are_skipped_as_on_the_cpu(machine):
     assert_same_records(fork.records(), fork.records("expected"))
 
 
-@pytest.mark.parametrize("script", ["train.py", "train_minimal.py"])
-def test_a_bad_step_stops_the_run_before_a_checkpoint_is_spoiled(machine, script):
+def test_a_bad_step_stops_the_run_before_a_checkpoint_is_spoiled(machine):
     fork = machine()
-    assert "not finite" in run(fork, script, "--device sim", code=None, FAULT="inf_loss:7:0")
+    assert "not finite at step 7" in fork.refusal("--device sim", FAULT="inf_loss:7:0")
     assert fork.saved_steps() == [5]
 
 
-AN_AWKWARD_BATCH = """
-import threading
+def test_an_fp16_overflow_never_reaches_the_optimizer(machine):
+    """A fused one on mps would make the update all the same."""
+    fork = machine()
+    fork.train(f"{USUAL} --device sim --amp fp16 --steps 10", FAULT="nan_gradient:4:0")
+    assert fork.checkpoint(10)["optimizer"]["param_groups"][0]["steps_done"] == 3
+    assert sum(record["skipped_steps"] for record in fork.records()) == 7  # the fault lasts until an update
 
-class Witness:
-    '''Pinned and moved by its own methods, which tell who called them.'''
 
-    def __init__(self):
-        self.values = torch.ones(2)
+AWKWARD_BATCHES = """
+def to(tensor, *arguments, to=torch.Tensor.to, **options):
+    if options.get("non_blocking"):
+        print("without waiting, from", "pinned" if tensor.is_pinned() else "ordinary", "memory")
+    return to(tensor, *arguments, **options)
 
-    def __setstate__(self, state):
-        if threading.current_thread() is not threading.main_thread() and "BREAK_PINNING" in os.environ:
-            raise ZeroDivisionError("planted")
-        vars(self).update(state)
-
-    def pin_memory(self):
-        self.values = self.values.pin_memory()
-        return self
-
-    def to(self, device, **options):
-        print("pinned:", self.values.is_pinned())
-        return self
+torch.Tensor.to = to
 
 def build_collate(config, info, build=build_collate):
-    return lambda items: build(config, info)(items) | {"wide": torch.ones(1).expand(5), "witness": Witness()}
+    return lambda items: build(config, info)(items) | {"wide": torch.ones(1).expand(5)}
 """
 
 
-def test_workers_pin_a_batch_that_holds_an_expanded_tensor(machine, unbroken):
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_batch_is_copied_without_waiting_and_only_from_pinned_memory(machine, unbroken, workers):
     fork = machine()
-    append(fork, "data.py", AN_AWKWARD_BATCH)
+    fork.append("data.py", AWKWARD_BATCHES)
     fork.edit("model.py", "* self.config.loss_gain", "* batch['wide'].mean()")
-    output = fork.train(f"{USUAL} --device sim --workers 1")
-    assert output.count("pinned: True") >= 30 * 5
+    output = fork.train(f"{USUAL} --device sim --workers {workers}")
+    assert output.count("from pinned memory") >= 30 * 5 * 5  # steps, micro-batches and tensors
+    assert "from ordinary memory" not in output
     assert_same_state(fork.checkpoint(), unbroken(f"{USUAL} --device cpu").checkpoint(), ROUNDING)
 
 
-def test_a_dead_pinning_thread_is_an_error_at_once(machine):
+COUNTING_READS = """
+from torch.utils._python_dispatch import TorchDispatchMode
+
+class Reads(TorchDispatchMode):
+    def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+        result = operator(*arguments, **options or {})
+        from_device = any(isinstance(each, torch.Tensor) and not each.is_cpu for each in arguments)
+        if from_device and (result.is_cpu if isinstance(result, torch.Tensor) else isinstance(result, (int, float))):
+            print("a wait after update", current_step() - 1 if optimizers else 0)
+        return result
+
+Reads().__enter__()
+"""
+
+
+def test_the_host_waits_for_the_device_only_at_records(machine):
     fork = machine()
-    append(fork, "data.py", AN_AWKWARD_BATCH)
-    output = fork.refusal("--device sim --workers 1 --timeout 100000", BREAK_PINNING="1")
-    assert "planted" in output and "error: the thread that pins" in output
+    fork.append("model.py", COUNTING_READS)
+    output = fork.train(f"{USUAL} --device sim --steps 8 --log-every 4 --save-every 0")
+    assert {line.split()[-1] for line in output.splitlines() if "a wait" in line} - {"0"} == {"4", "8"}
 
 
-@pytest.mark.parametrize("script", ["train.py", "train_minimal.py"])
-def test_auto_names_the_device_that_it_passed_over(machine, script):
+ALL_ON_THE_DEVICE = """
+def get_on_device(self, index, get=Sequences.__getitem__):
+    return torch.utils._pytree.tree_map_only(torch.Tensor, lambda t: t.to("sim"), get(self, index))
+
+Sequences.__getitem__ = get_on_device
+
+def build_datasets(config, build=build_datasets):
+    train, val, info = build(config)
+    return train, val, info | {"mean": torch.ones(3, device="sim")}
+"""
+
+
+def test_the_data_and_its_info_may_live_on_the_device(machine, unbroken):
     fork = machine()
-    append(fork, "model.py", SAYS_WHERE)
-    output = run(fork, script, "--device auto --steps 1")
-    assert "--device sim" in output and "sampling on cpu cpu\n" in output
+    fork.append("data.py", ALL_ON_THE_DEVICE)
+    fork.train(f"{USUAL} --device sim")
+    fork.go_back_to(25)
+    fork.train(f"{USUAL} --device sim")
+    assert_same_state(fork.checkpoint(), unbroken(f"{USUAL} --device cpu").checkpoint(), ROUNDING)
 
 
-@pytest.mark.skipif(not HAS_SHIPPED_TASK, reason="the shipped model has been replaced")
-@pytest.mark.parametrize("script", ["train.py", "train_minimal.py"])
-def test_the_shipped_model_trains_and_draws(machine, script):
+def test_first_weights_frozen_weights_and_scoring_agree_with_the_cpu(machine, unbroken):
+    fork = machine()
+    flags = f"{USUAL} --init-from {unbroken(f'{USUAL} --device cpu').run_dir} --save-frozen=false --steps 10"
+    fork.train(f"{flags} --device cpu --out-dir expected")
+    fork.train(f"{flags} --device sim --background-saves=false")
+    fork.go_back_to(5)
+    fork.train(f"{flags} --device sim")
+    assert_same_state(fork.checkpoint(10), fork.checkpoint(10, "expected"), ROUNDING)
+    fork.train("--eval-only --device sim")
+    assert fork.records("run/eval")[0]["val/loss"] == pytest.approx(fork.records("expected")[-1]["val/loss"], 1e-4)
+
+
+def test_a_device_that_is_not_there_is_refused(machine):
+    fork = machine()
+    assert "use auto, cpu or sim" in fork.refusal("--device mps")
+    assert "there is no sim:1" in fork.refusal("--device sim:1")
+    assert "running on 1 x cpu" in fork.train("--device auto --steps 1")
+
+
+def test_the_shipped_model_trains_and_draws(machine):
     fork = machine(ROOT, base="--out-dir run --steps 2 --width 8 --depth 1 --sample-steps 1 --image-size 8")
-    run(fork, script, "--device sim")
+    fork.train("--device sim")
     record = fork.records()[-1]
     assert 0 < record["val/loss"] < 10 and (fork.run_dir / record["sample"]).read_bytes().startswith(b"\x89PNG")
