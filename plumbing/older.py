@@ -12,6 +12,7 @@ import safetensors.torch
 import torch
 
 Record = dict[str, Any]
+UNKNOWN_UNIT = 64  # for files that do not hold it: a scale that is too low grows back, and one too high skips steps
 
 
 def migrate(saved: Record, path: Path) -> Record:
@@ -20,7 +21,7 @@ def migrate(saved: Record, path: Path) -> Record:
     step = saved["step"]
     logged = logged_record(path.parents[1], step)
     if "script" in saved:
-        saved["record"] = as_validated(logged or {"step": step})  # it validated and logged before it saved
+        saved["record"] = logged or {"step": step}  # it validated and logged before it saved
     elif "perf/eval_seconds" in logged and not is_unsettled(path.parents[1], step):
         saved["record"] = logged  # all that followed from that validation is in the checkpoint
 
@@ -49,11 +50,6 @@ def logged_record(run_dir: Path, step: int) -> Record:
     return found
 
 
-def as_validated(record: Record) -> Record:
-    has_results = any(key == "sample" or key.startswith("val/") for key in record)
-    return record | {"perf/eval_seconds": 0.0} if has_results else record
-
-
 def is_unsettled(run_dir: Path, step: int) -> bool:
     """That file named a step whose validation a kill had cut short."""
     marker = run_dir / "unsettled"
@@ -65,7 +61,7 @@ def loss_scaling(saved: Record) -> Record:
     scaler = saved.get("scaler")
     if not scaler:
         return {}
-    unit = saved.get("gradients", {}).get("unit") or 1
+    unit = saved.get("gradients", {}).get("unit") or UNKNOWN_UNIT
     if "script" in saved:
         unit = 1 / saved["config"]["train"]["batch_size"]  # it scaled the batch's sum, and not its mean
     return {"loss_scale": scaler["scale"] / unit, "since_overflow": scaler["_growth_tracker"]}

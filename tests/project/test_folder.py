@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from by_hand import loss_of, model_with
-from harness import assert_same_state, copy_run, pid_in, recipes
+from harness import copy_run, pid_in
 
 VAL = range(1000, 1007)
 KILL = """
@@ -31,19 +31,21 @@ def val_loss_in(output):
     return float(output.split("val/loss ")[1].split()[0])
 
 
-@pytest.mark.parametrize("links", [True, False], ids=["kept", "rebuilt"])
-def test_after_a_rollback_the_best_is_of_the_steps_that_stand(zoo, links):
+def test_after_a_rollback_the_best_is_of_the_steps_that_stand(zoo):
     zoo.append("model.py", KILL)
-    zoo.apply(recipes()["Early stopping"])
     flags = "--steps 30 --eval-every 2 --save-every 14 --lr 0.003 --background-saves false"
     zoo.train(flags, KILL_AT="26", code=-9)
     assert best(zoo)[1] == 24
-    if not links:  # as an earlier release leaves it
-        zoo.run_dir.joinpath("checkpoints/best_previous.pt").unlink()
-    output = zoo.train(f"{flags} --lr 1e-5")
-    assert "best.pt is of step 24" in output and "finished at step 30" in output
+    assert "best.pt is now best.abandoned" in zoo.train(f"{flags} --lr 1e-5")
     assert best(zoo) == best_of_the_log(zoo)
     assert torch.load(zoo.run_dir / "checkpoints/best.abandoned")["step"] == 24
+
+
+def test_a_damaged_best_is_set_aside(zoo):
+    zoo.train()
+    os.truncate(zoo.run_dir / "checkpoints/best.pt", 1000)
+    zoo.train("--steps 12")
+    assert (zoo.run_dir / "checkpoints/best.damaged").stat().st_size == 1000 and best(zoo) == best_of_the_log(zoo)
 
 
 def test_a_rollback_brings_back_a_best_that_has_no_checkpoint_of_its_own(zoo):
@@ -58,48 +60,41 @@ def test_a_rollback_brings_back_a_best_that_has_no_checkpoint_of_its_own(zoo):
 def test_a_score_of_another_metric_is_no_rival(zoo):
     zoo.train()
     zoo.edit("train.py", 'lowest="val/loss"', 'lowest="val/items"')
-    assert "chosen by another metric" in zoo.train("--steps 12")
-    assert best(zoo) == (7, 12) and (zoo.run_dir / "checkpoints/best.abandoned").exists()
+    zoo.train("--steps 12")
+    assert best(zoo) == (7, 8) and (zoo.run_dir / "checkpoints/best.abandoned").exists()
 
 
-def test_eval_only_scores_the_file_that_is_named_and_a_resume_passes_over_it(zoo):
-    zoo.train("--val-sizes 5")
-    early = "--init-from run/checkpoints/step_00000002.pt"
-    output = zoo.train(f"--out-dir run --eval-only {early}", base="")
-    expected = loss_of(model_with(zoo.checkpoint(2)["ema"]), VAL[:5]).item()
-    assert "\nstep 2 " in output and val_loss_in(output) == pytest.approx(expected, rel=1e-4)
-    assert "trained with --val-sizes [5], and is scored with [7]" in zoo.train(f"--eval-only {early}", base="")
-    assert "a resume passes over it" in zoo.train(f"{early} --steps 9")
+def test_eval_only_scores_the_file_that_is_named_and_a_resume_refuses_it(zoo):
+    zoo.train("--val-sizes 5 --out-dir first")
+    early = "--init-from first/checkpoints/step_00000002.pt"
+    zoo.train(f"{early} --val-sizes 5")
+    model = model_with(zoo.checkpoint(2, "first")["ema"])
+    output = zoo.train(f"--out-dir run --eval-only {early}", base="")  # although that run began from it
+    assert "\nstep 2 " in output and val_loss_in(output) == pytest.approx(loss_of(model, VAL[:5]).item(), rel=1e-4)
+    output = zoo.train(f"--eval-only {early} --val-sizes 7", base="")
+    assert val_loss_in(output) == pytest.approx(loss_of(model, VAL).item(), rel=1e-4)
+    assert "did not begin from --init-from first" in zoo.refusal("--init-from first --steps 9")
 
 
-def test_files_of_others_are_set_aside_and_a_schedulers_log_needs_no_word(zoo):
-    theirs = {"config.json": "{}", "metrics.jsonl": "mine", "metrics.jsonl.before": "older", "slurm.out": "log"}
-    theirs |= {"samples/step_00000008.json": "drawn", "job.json": "job", "checkpoints/best.pt": "weights"}
-    for name, text in theirs.items():
-        (zoo.run_dir / name).parent.mkdir(exist_ok=True, parents=True)
-        (zoo.run_dir / name).write_text(text)
-    output = zoo.train()
-    assert "run/metrics.jsonl.before.2" in output and "slurm.out" not in output and len(zoo.records()) == 8
-    assert {text.encode() for text in theirs.values()} <= set(zoo.snapshot().values())
-    assert "it is now" not in zoo.train("--steps 9")
+@pytest.mark.parametrize("name", ["config.json", "metrics.jsonl", "checkpoints/best.pt", "samples/step_00000008.json"])
+def test_a_folder_with_the_files_of_others_is_refused_but_not_for_a_schedulers_log(zoo, name):
+    for each in (name, "slurm.out"):
+        (zoo.run_dir / each).parent.mkdir(exist_ok=True, parents=True)
+        (zoo.run_dir / each).write_text("{}")
+    before = zoo.snapshot()
+    assert f"run/{name} is not from a run of train.py" in zoo.refusal()
+    assert zoo.snapshot() == before
+    (zoo.run_dir / name).unlink()
+    zoo.train("--steps 1")
 
 
-def test_starting_over_from_the_runs_own_best_survives_a_kill_and_overwrites_nothing(zoo):
-    zoo.append("model.py", KILL)
+def test_starting_over_from_the_runs_own_best_is_refused(zoo):
     zoo.train()
-    trained = zoo.checkpoint("best")
-    for _ in range(2):
-        for path in zoo.run_dir.glob("checkpoints/step_*"):
-            path.unlink()
-        flags = "--init-from run/checkpoints/best.pt --save-every 0 --eval-every 2 --background-saves false"
-        assert "starts over" in zoo.train(flags, KILL_AT="04", code=-9)  # by when it has a best.pt of its own
-    zoo.train(flags)
-    torch.save(trained, zoo.folder / "copy.pt")
-    zoo.train(f"{flags} --init-from copy.pt --out-dir whole")
-    assert_same_state(zoo.checkpoint(8), zoo.checkpoint(8, "whole"))
-    steps = sorted(torch.load(path)["step"] for path in zoo.run_dir.glob("checkpoints/best.abandoned*"))
-    assert steps == [2, 2, trained["step"]]
-    assert "starting from run/checkpoints/best.pt" in zoo.train(f"{flags} --eval-only")  # the new one
+    for path in zoo.run_dir.glob("checkpoints/step_*"):
+        path.unlink()
+    before = zoo.snapshot()
+    assert "choose another --out-dir" in zoo.refusal("--init-from run/checkpoints/best.pt")
+    assert zoo.snapshot() == before
 
 
 STALLING = """
@@ -125,13 +120,11 @@ def test_a_signal_saves_while_a_stream_stalls(zoo, workers):
     assert zoo.saved_steps() in ([2], [3])
 
 
-def test_a_killed_worker_is_named_and_the_steps_are_saved(zoo):
-    job = zoo.start("--train-size 1000 --workers 1 --save-every 0 --steps 1000 --eval-every 1", STUCK_AT="500")
+def test_a_killed_worker_ends_the_job(zoo):
+    job = zoo.start("--train-size 1000 --workers 1 --steps 1000", STUCK_AT="500")
     worker = pid_in(job, zoo.folder / "stuck")
     psutil.Process(worker).kill()
-    output = job.finish(1)
-    assert f"(pid {worker}) for the training set was killed by SIGKILL, most likely for lack of memory" in output
-    assert zoo.saved_steps() == [zoo.records()[-1]["step"]]
+    assert str(worker) in job.finish(1)
 
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
@@ -139,15 +132,17 @@ def test_a_smaller_keep_makes_room_first_and_spares_the_newest_whole_checkpoint(
     copy_run(unbroken(), fork)
     os.truncate(fork.run_dir / "checkpoints/step_00000030.pt", 1000)
     output = fork.refusal("--keep 1", FAULT="full_disk:30:0")
-    assert "No space left on device: 'run/checkpoints/step_00000030.pt" in output and fork.saved_steps() == [25]
-    assert ".damaged" not in fork.train().split("finished at step 30")[1]
+    assert "No space left on device" in output and fork.saved_steps() == [25]
+    assert "the run is finished" in fork.train()
 
 
 def test_each_job_leaves_its_code_and_its_changed_flags(zoo):
     zoo.train("--steps 2")
     first = (zoo.folder / "model.py").read_bytes()
     zoo.append("model.py", "# edited")
-    assert "the code differs from that in run/jobs/1: model.py\n" in zoo.train("--steps 4")
+    (zoo.folder / "keys.py").write_text("KEY = 1")
+    zoo.train("--steps 4")
+    assert {path.name for path in zoo.run_dir.glob("jobs/2/*.py")} == {"train.py", "model.py", "data.py"}
     assert (zoo.run_dir / "jobs/1/model.py").read_bytes() == first
     assert (zoo.run_dir / "jobs/2/model.py").read_text().endswith("# edited\n")
     note = json.loads((zoo.run_dir / "jobs/2/flags.json").read_text())

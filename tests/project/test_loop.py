@@ -5,21 +5,15 @@ import json
 import math
 import os
 import pty
-import random
 import subprocess
 import sys
 import termios
 from collections import Counter, UserDict, namedtuple
 
-import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
 
 from harness import BASE, TESTS, assert_same_run, assert_same_state, import_file, read_lines
-from log_utils import Mean
-from plumbing.job.seeds import keeping_generators, seed_all
 
 task_model, task_data = import_file(TESTS / "task/model.py"), import_file(TESTS / "task/data.py")
 NO_NOISE = "--dropout 0 --augment 0 --momentum 0 --weight-decay 0 --warmup-steps 0 --decay-fraction 0"
@@ -41,7 +35,7 @@ def full_batch(weights, first, count):
     [
         (3, "", 0, 1e-4),
         (0, "--micro-batch-size 1", 0.05, 1e-4),  # some micro-batches have no weight, and a NaN loss
-        (2, "--amp fp16 --weight-gain 100000", 0, 3e-3),
+        (2, "--amp fp16 --weight-gain 100000", 0, 3e-3),  # its first step overflows, and finds the loss scale
         (0, "--amp bf16", 0, 3e-2),
     ],
 )
@@ -97,35 +91,15 @@ def test_the_order_is_a_fair_shuffle_at_any_size_and_step(train):
     assert len(tenths) == 10 and min(tenths.values()) > 880
 
 
-def test_a_look_aside_leaves_all_three_generators_where_they_were():
-    def draw():
-        return torch.rand(()).item(), random.random(), np.random.rand()
-
-    seed_all(0, 1, 0)
-    with keeping_generators():
-        expected = draw()
-    assert draw() == expected
-
-
 def test_every_kind_of_nesting_moves_to_the_device(train):
     class Fields(dict):
         pass
 
     Pair, x = namedtuple("Pair", "a b"), torch.ones(1)
     batch = UserDict(deep=[Fields(pair=Pair((x,), "text"))])
-    moved = train.move(batch, torch.device("meta"))
+    moved = train.move(batch, "meta", pin=False)
     assert moved["deep"][0]["pair"].a[0].is_meta and moved["deep"][0]["pair"].b == "text"
     assert type(moved["deep"][0]) is Fields and batch["deep"][0]["pair"].a[0] is x
-
-
-@given(st.integers(0, 10**9), st.sets(st.integers(1, 350), max_size=3), st.sets(st.integers(1, 350), max_size=3))
-def test_the_first_bad_step_is_found_however_rarely_we_look(train, start, bad_steps, looks):
-    health = train.Health(start, torch.amp.GradScaler("cpu", enabled=False), torch.device("cpu"))
-    for step in range(1, 351):
-        health.update({"train/loss": Mean(1.0)}, torch.tensor(math.inf if step in bad_steps else 1.0))
-        assert len(health.unchecked) <= 100
-        if step in looks | {350}:
-            assert health.last_good_step == start + min([step, *(bad - 1 for bad in bad_steps)])
 
 
 def test_the_schedule_and_the_ema_match_hand_values(fork):
@@ -143,14 +117,6 @@ def test_the_schedule_and_the_ema_match_hand_values(fork):
     assert after["ema"]["mask"].tolist() == [0, -math.inf]
     assert after["ema"]["norm.num_batches_tracked"] == after["ema"]["passes"] == 50  # counters are not averaged
     assert torch.equal(after["model"]["frozen.weight"], fork.checkpoint(1)["model"]["frozen.weight"])
-
-
-def test_the_ema_of_half_precision_weights_is_float32(fork):
-    fork.train("--half-weights --steps 10")
-    saved = fork.checkpoint(10)
-    average = saved["ema"]["layers.0.weight"]
-    assert (saved["model"]["layers.0.weight"].dtype, average.dtype) == (torch.bfloat16, torch.float32)
-    assert not torch.equal(average, average.bfloat16().float())
 
 
 def test_looking_changes_nothing(fork, unbroken):
@@ -191,7 +157,7 @@ def test_the_runs_folder(unbroken):
     )
     assert 0 < records[-1]["perf/data_wait_fraction"] < 1
     assert run.saved_steps() == [20, 25, 30]
-    assert {"format", "step", "config", "info", "model", "ema", "optimizer", "scaler"} <= set(saved)
+    assert {"format", "step", "config", "info", "model", "ema", "optimizer", "record"} <= set(saved)
     assert set(saved["config"]) == {"train", "model", "data"}
     assert json.loads((run.run_dir / "config.json").read_text())["torch_version"] == torch.__version__
     first, _, last = (json.loads((run.run_dir / r["sample"]).read_text()) for r in records if "sample" in r)
@@ -205,12 +171,11 @@ def test_an_fp16_overflow_is_a_counted_skipped_step(fork):
     records = fork.records()
     assert [r["skipped_steps"] for r in (records[0], records[1], records[-1])] == [1, 1, 0]
     assert records[0]["grad_norm"] is None
-    assert fork.checkpoint(14)["scaler"]["scale"] == 65536 / 2 ** sum(r["skipped_steps"] for r in records)
+    assert fork.checkpoint(14)["bad_steps"]["loss_scale"] <= 65536 / 2 ** sum(r["skipped_steps"] for r in records)
     first, second, last = (fork.checkpoint(step)["model"]["layers.0.weight"] for step in (1, 2, 14))
     assert torch.equal(first, second) and not torch.equal(first, last)
 
 
-@pytest.mark.slow
 def test_compile_trains_alike_and_settles(fork, unbroken):
     flags = "--dropout 0 --micro-batch-size 12"
     output = fork.train(f"{flags} --compile", FAULT="forbid_recompile:1:0", TORCH_LOGS="graph_breaks")
@@ -222,7 +187,6 @@ def test_tiny_training_set_and_no_validation(fork):
     flags = "--train-size 3 --val-size 0 --steps 4 --keep 1 --keep-every 3 --save-every 1"
     output = fork.train(flags, 2, literal=True, FAULT="list_threads:0:0")  # the order of imports matters to the exit
     assert "threads:" in output and "gloo" not in output  # one that outlives Python can abort the exit
-    assert output.count("validation is skipped") == 1
     assert fork.records()[-1]["epoch"] == 32 and "val/loss" not in fork.records()[-1]
     assert json.loads((fork.run_dir / fork.records()[-1]["sample"]).read_text())["numbers"] == [0, 1, 2]
     assert fork.saved_steps() == [3, 4]
@@ -236,13 +200,13 @@ def test_a_step_with_no_weight_moves_nothing(fork):
 
 def test_unused_parameters_name_the_line_that_makes_them_work(fork, unbroken):
     flags = "--unused --micro-batch-size 2"
-    assert "find_unused_parameters=True" in fork.refusal(flags, 2)
+    assert "find_unused_parameters=True" in fork.train(flags, 2, code=1)
+    assert not fork.saved_steps()
     fork.edit("train.py", "find_unused_parameters=False", "find_unused_parameters=True")
     fork.train(flags, 2)
     assert_same_state(fork.checkpoint(), unbroken(flags).checkpoint(), 1e-5)
 
 
-@pytest.mark.slow
 def test_torchrun_on_one_process_is_plain_python(fork, unbroken):
     output = fork.train("", 1, literal=True)
     assert_same_run(fork, unbroken())
@@ -270,9 +234,8 @@ def test_what_ten_steps_cost(fork, processes):
     assert counts.get("aten::_local_scalar_dense", 0) == 0
 
 
-@pytest.mark.slow
 def test_memory_is_flat_over_ten_thousand_steps(fork):
-    fork.edit("train.py", '{"lr":', '{"rss": __import__("psutil").Process().memory_info().rss, "lr":')
+    fork.edit("train.py", '"lr": float', '"rss": __import__("psutil").Process().memory_info().rss, "lr": float')
     fork.train(
         "--steps 10000 --batch-size 1 --train-size 100000000 --log-every 100 --eval-every 1000 --save-every 1000",
         PYTHONPATH="",

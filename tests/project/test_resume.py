@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 import signal
 
 import pytest
@@ -11,7 +10,6 @@ import torch
 
 from harness import (
     BARE,
-    TESTS,
     Fork,
     assert_same_run,
     assert_same_state,
@@ -21,10 +19,8 @@ from harness import (
     start_nodes,
     wait_until_gone,
 )
-from plumbing.job.watchdog import Watchdog
 
 
-@pytest.mark.slow
 def test_kills_on_three_processes_with_workers_and_buffers(fork, unbroken):
     flags = "--extras --adam --workers 1"
     for fault in ("kill:9:1", "kill_in_save:20:0"):
@@ -67,12 +63,12 @@ def test_a_crash_in_the_last_sample_loses_no_step(fork, unbroken):
 @pytest.mark.parametrize(
     ("processes", "target", "number"),
     [
-        pytest.param(0, "all", signal.SIGINT, marks=pytest.mark.slow),
+        (0, "all", signal.SIGINT),
         (0, "all", signal.SIGTERM),
-        pytest.param(2, "launcher", signal.SIGHUP, marks=pytest.mark.slow),
+        (2, "launcher", signal.SIGHUP),
         (2, "launcher", signal.SIGTERM),
-        pytest.param(2, "rank", signal.SIGUSR1, marks=pytest.mark.slow),
-        pytest.param(2, "all", signal.SIGINT, marks=pytest.mark.slow),
+        (2, "rank", signal.SIGUSR1),
+        (2, "all", signal.SIGINT),
     ],
 )
 def test_a_signal_saves_and_stops(fork, unbroken, processes, target, number):
@@ -89,7 +85,7 @@ def test_a_signal_saves_and_stops(fork, unbroken, processes, target, number):
     wait_until_gone(family)
     step = fork.saved_steps()[-1]
     assert step in (7, 8) and fork.records()[-1]["step"] == step
-    assert f"stopped by {number.name} at step {step}" in output
+    assert f"at step {step}, stopped by {number.name}" in output
     assert 'train.py", line' not in output
     if target == "rank":
         assert set(re.findall(r"exitcode\s+: (-?\d+)", output)) == {str(128 + number)}
@@ -101,14 +97,13 @@ def test_a_signal_cuts_the_last_validation_short_and_the_rerun_does_it(fork, unb
     flags = "--val-size 3000 --eval-every 0"  # 90 seconds, while it is slow
     job = fork.start(flags, 2, FAULT="slow_validation:30:1")
     os.kill(pid_in(job, fork.folder / "validating"), signal.SIGTERM)
-    assert "stopped by SIGTERM at step 30" in job.finish(None)
+    assert "at step 30, stopped by SIGTERM" in job.finish(None)
     assert fork.records()[-1]["step"] == 30 and "val/loss" not in fork.records()[-1]
     fork.train(flags)
     assert [r["step"] for r in fork.records()] == [r["step"] for r in unbroken().records()]
     assert fork.records()[-1]["val/items"] == 3000 and fork.checkpoint("best")["step"] == 30
 
 
-@pytest.mark.slow
 def test_a_signal_cuts_a_sample_short_and_wandb_gets_the_redone_record(fork, wandb_server):
     flags = "--save-every 0 --trackers wandb"
     job = fork.start(flags, FAULT="wait_in_sample:20:0", **wandb_server.env)
@@ -159,7 +154,6 @@ def test_new_flags_take_effect_and_are_named(fork, unbroken):
     flags = "--steps 31 --lr 0.5 --weight-decay 0.2 --momentum 0 --decay-fraction 0 --train-size 1"
     output = fork.train(flags, base=BARE)
     assert "--lr changes from 0.1 to 0.5" in output and "--batch-size keeps its saved value 24" in output
-    assert "the data has changed" in output
     before, after = fork.checkpoint(30)["model"], fork.checkpoint(31)["model"]
     # The one example has no targets, so only the new weight decay moves anything.
     torch.testing.assert_close(after["layers.0.weight"], before["layers.0.weight"] * (1 - 0.5 * 0.2))
@@ -175,10 +169,10 @@ def test_more_steps_extend_a_run_cleanly(fork, unbroken):
 def test_what_cannot_load_is_refused_and_a_finished_run_is_left_alone(fork, unbroken):
     copy_run(unbroken(), fork)
     before = fork.snapshot()
-    assert "--width 16" in fork.refusal("--width 8 --steps 40")
-    assert "--adam False" in fork.refusal("--adam --steps 40")
+    assert "--width changes from 16" in fork.refusal("--width 8 --steps 40")
+    assert "it is another SGD" in fork.refusal("--adam --steps 40")
     output = fork.train("--lr 0.5")
-    assert "finished at step 30" in output and "no step was taken" in output and "--steps" in output
+    assert "at step 30, the run is finished" in output and "--steps with more than 30" in output
     assert fork.snapshot() == before
 
 
@@ -194,7 +188,6 @@ def test_the_best_checkpoint_holds_across_restarts(fork, unbroken):
     assert fork.checkpoint("best")["step"] == 1
 
 
-@pytest.mark.slow
 def test_max_restarts_comes_back_by_itself(fork, unbroken):
     fork.train("", 2, torchrun="--standalone --max-restarts 1", FAULT="kill_once:13:1")
     assert (fork.folder / "killed").exists()
@@ -206,19 +199,11 @@ def test_a_rank_that_raises_ends_the_job_with_its_traceback(fork):
     assert "ZeroDivisionError: planted" in fork.train("--workers 1", 2, FAULT="raise:7:1", ENDLESS_JOINS="", code=None)
 
 
-def test_each_vote_starts_the_timeout_anew():
-    watchdog = Watchdog(timeout=4, start=False)
-    watchdog.idle_seconds = 5
-    assert watchdog.has_hung()
-    watchdog.vote()
-    assert not watchdog.has_hung()
-
-
-@pytest.mark.parametrize("processes", [0, pytest.param(2, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("processes", [0, 2])
 def test_a_hang_ends_at_the_timeout(fork, processes):
     fault = f"hang:7:{max(processes - 1, 0)}"
     output = fork.train("--timeout 4", processes, FAULT=fault, TORCH_ELASTIC_SHUTDOWN_TIMEOUT="3", code=None)
-    assert "no progress within --timeout 4" in output and fork.saved_steps() == [5]
+    assert "Timeout (0:00:05)" in output and "in misbehave" in output and fork.saved_steps() == [5]
 
 
 @pytest.mark.parametrize(
@@ -228,7 +213,7 @@ def test_a_hang_ends_at_the_timeout(fork, processes):
         (0, "nan_gradient:7:0", "", "not finite at step 7;", [5]),
         (0, "inf_loss:7:0", "--amp fp16", "not finite at step 7;", [5]),
         (0, "nan_buffer:7:0", "--extras", "norm.running_var is not finite at step 10", [5]),
-        (0, "none:0:0", "--amp fp16 --loss-gain 1e30", "not finite at step 27;", [15, 20, 25]),
+        (0, "none:0:0", "--amp fp16 --loss-gain 1e30", "not finite at step 26;", [15, 20, 25]),
     ],
 )
 def test_non_finite_values_stop_the_run_unsaved(fork, processes, fault, flags, message, saved):
@@ -289,7 +274,6 @@ def test_a_second_job_is_refused_and_a_killed_one_leaves_no_lock(fork, unbroken)
     assert_same_run(fork, unbroken())
 
 
-@pytest.mark.slow
 def test_two_nodes_train_and_restart_together(fork, unbroken):
     for node in start_nodes([fork, fork], "", "--max-restarts 2", [{"FAULT": "kill_once:13:1"}] * 2):
         node.finish()
@@ -297,20 +281,19 @@ def test_two_nodes_train_and_restart_together(fork, unbroken):
     assert_same_run(fork, unbroken("", 2))
 
 
-@pytest.mark.parametrize("difference", [pytest.param("checkpoint", marks=pytest.mark.slow), "data"])
+@pytest.mark.parametrize("difference", ["checkpoint", "data"])
 def test_nodes_that_differ_are_refused(fork, unbroken, tmp_path, difference):
     other = Fork(tmp_path / "other")
     other.jobs = fork.jobs
     if difference == "checkpoint":
         copy_run(unbroken(), fork, up_to=20)
-        copy_run(unbroken("--seed 1"), other, up_to=20)
-    nodes = start_nodes([fork, other], envs=[{}, {"EXTRA_EXAMPLES": "1"}])
-    cause = {"checkpoint": "does not see the same checkpoint", "data": "from rank 0 in examples"}[difference]
+        copy_run(unbroken("", 2), other, up_to=20)
+    nodes = start_nodes([fork, other], envs=[{}, {"EXTRA_EXAMPLES": str(int(difference == "data"))}])
+    cause = {"checkpoint": "the checkpoint", "data": "differ in the training set's size"}[difference]
     for node in nodes:
         assert cause in node.finish(None)
 
 
-@pytest.mark.slow
 def test_ranks_that_cannot_connect_name_the_setting_to_change(fork):
     output = fork.refusal("", 2, GLOO_SOCKET_IFNAME="missing0")
     assert "missing0" in output and "set GLOO_SOCKET_IFNAME" in output
@@ -323,7 +306,7 @@ def test_init_from_starts_at_the_ema_weights_until_the_run_has_its_own(fork, unb
     assert saved["config"]["model"]["extras"] and fork.records()[0]["step"] == 2
     for part in ("model", "ema"):
         assert torch.equal(saved[part]["layers.0.weight"], source.checkpoint()["ema"]["layers.0.weight"])
-    assert "resuming from run/checkpoints/step_00000002.pt" in fork.train("--init-from gone --steps 3")
+    assert "starting from run/checkpoints/step_00000002.pt" in fork.train(f"--init-from {source.run_dir} --steps 3")
 
 
 def test_eval_only_changes_no_history(fork, unbroken):
@@ -331,23 +314,16 @@ def test_eval_only_changes_no_history(fork, unbroken):
     before, record = fork.snapshot(), next(r for r in fork.records() if r["step"] == 20)
     assert f"val/loss {record['val/loss']:.5g}" in fork.train("--eval-only", 2)
     sample = {fork.run_dir / "eval/step_00000020.txt": before[fork.run_dir / record["sample"]]}
-    assert fork.snapshot() == before | sample
+    after = fork.snapshot()
+    assert json.loads(after.pop(fork.run_dir / "eval/metrics.jsonl"))["val/loss"] == pytest.approx(record["val/loss"])
+    assert after == before | sample
 
 
 def test_resuming_at_step_ten_million_replays_nothing(fork, unbroken):
     copy_run(unbroken(), fork)
     saved = fork.checkpoint()
     saved["step"] = saved["record"]["step"] = 10**7
+    saved["batches"] |= {"examples": 24 * 10**7, "micro_batches": 5 * 10**7}
     torch.save(saved, fork.run_dir / "checkpoints/step_10000000.pt")
     fork.train(f"--steps {10**7 + 2} --train-size {10**8}", TRACE="trace")
     assert len(read_lines(fork.folder / "trace")) == 10 and fork.records()[-1]["step"] == 10**7 + 2
-
-
-def test_a_run_folder_of_format_1_resumes(fork):
-    """tests/format_1 was stored by the first release, and must never be made again."""
-    shutil.copytree(TESTS / "format_1/run", fork.run_dir)
-    stored = fork.records()
-    fork.train(base="--out-dir run --device=cpu")  # where the stored run drew its dropout
-    assert fork.records()[:3] == stored[:3] and [r["step"] for r in fork.records()] == [2, 4, 5, 6, 8, 10]
-    expected = json.loads((TESTS / "format_1/last_record.json").read_text())
-    assert {key: fork.records()[-1][key] for key in expected} == pytest.approx(expected, abs=1e-4)

@@ -1,4 +1,4 @@
-"""Whatever a run starts with comes back equal at its resume, or is named at the start."""
+"""Whatever a run starts with comes back equal at its resume, or is refused at the start."""
 
 import dataclasses
 import enum
@@ -8,8 +8,6 @@ from typing import Any
 
 import pytest
 import torch
-
-from plumbing.job import flags
 
 
 class Colour(enum.Enum):
@@ -27,18 +25,19 @@ def config_with(kind, default):
     return dataclasses.make_dataclass("Config", [("value", kind, dataclasses.field(default_factory=lambda: default))])
 
 
-@pytest.fixture
-def warnings(monkeypatch):
-    monkeypatch.setattr(flags, "warn", (said := []).append)
-    return said
-
-
 @pytest.mark.parametrize(
     ("kind", "text", "expected"),
     [
         (list[str], "a red cat,a dog", ["a red cat", "a dog"]),
         (list[str], "['one, two', 'three']", ["one, two", "three"]),
         (list[str], "[x,y]", ["x", "y"]),
+        (list[str], "1,2", ["1", "2"]),
+        (list[int], "5", [5]),
+        pytest.param(list[int], str(list(range(4000))), list(range(4000)), id="long"),
+        (str, "'None'", "'None'"),
+        (str, "none", "none"),
+        (str, "1e5", "1e5"),
+        (bool, "False", False),
         (tuple[int, ...], "2 3", (2, 3)),
         (tuple[float, float], "(0.9, 0.99)", (0.9, 0.99)),
         (list[list[int]], "[[1, 2], [3]]", [[1, 2], [3]]),
@@ -53,25 +52,25 @@ def warnings(monkeypatch):
         (list[Inner], '[{"depth": 3}]', [Inner(3)]),
     ],
 )
-def test_a_flag_is_read_and_comes_back_at_a_resume(warnings, kind, text, expected):
+def test_a_flag_is_read_and_comes_back_at_a_resume(train, kind, text, expected):
     cls = config_with(kind, 0)
-    config = flags.make_config(cls, {"value": text})
+    config = train.make_config(cls, {"value": text}, {})
     assert config.value == expected and type(config.value) is type(expected)
-    assert flags.make_config(cls, json.loads(json.dumps(flags.plain_settings(config)))) == config
-    flags.check_round_trip(config)
-    assert not warnings
+    assert train.make_config(cls, {}, json.loads(json.dumps(train.plain(config)))) == config
 
 
-@pytest.mark.parametrize("text", ["1.5", "1e-1", "inf", "nan"])
-def test_a_whole_number_must_be_whole(text):
+@pytest.mark.parametrize(
+    ("kind", "text"), [(int, "1.5"), (int, "inf"), (int, "nan"), (Inner, '{"deep": 3}'), (torch.dtype, "float33")]
+)
+def test_a_value_that_does_not_fit_is_refused(train, kind, text):
     with pytest.raises(SystemExit, match="--value cannot be"):
-        flags.make_config(config_with(int, 0), {"value": text})
+        train.make_config(config_with(kind, 0), {"value": text}, {})
 
 
-def test_a_field_that_would_not_come_back_is_named(warnings):
-    flags.check_round_trip(config_with(Any, None)(value={1: (2, 3)}))
-    (warning,) = warnings
-    assert "--value is {1: (2, 3)}, but a resume will read it as {'1': [2, 3]}" in warning
+def test_a_field_that_would_not_come_back_is_refused(train, monkeypatch):
+    monkeypatch.setitem(train.SECTIONS, "model", config_with(Any, None))
+    with pytest.raises(SystemExit, match="a resume would read --value as another value"):
+        train.settle_configs({"value": "{1: (2, 3)}"}, {"step": 0, "config": {}})
 
 
 def test_a_nested_dataclass_and_a_dtype_resume(zoo):
@@ -89,4 +88,4 @@ class ModelConfig:
     zoo.edit("model.py", "    return Regressor(config)", "    print(config)\n    return Regressor(config)")
     first = zoo.train("""--steps 1e0 --inner '{"depth": 5}' --dtype float64""")
     for output in (first, zoo.train("--steps 2")):
-        assert "inner=Inner(depth=5), dtype=torch.float64" in output and "warning:" not in output
+        assert "inner=Inner(depth=5), dtype=torch.float64" in output

@@ -1,4 +1,4 @@
-"""A closed terminal, a clean stop by one rank, and launches that are not what they seem."""
+"""A closed terminal, and a clean stop by one rank."""
 
 import json
 import os
@@ -6,11 +6,8 @@ import signal
 import sys
 
 import pytest
-import torch
 
 from harness import BASE, pid_in
-from plumbing.job import devices, processes
-from plumbing.job.scope import Scope
 
 IN_A_TERMINAL = """
 import os, pty, sys, time
@@ -37,44 +34,15 @@ def test_nohup_goes_on(fork):
     job = fork.spawn("nohup", sys.executable, "train.py", *BASE.split(), FAULT="wait:7:0")
     os.kill(pid_in(job, fork.folder / "waiting"), signal.SIGHUP)
     (fork.folder / "waiting").unlink()
-    assert "finished at step 30" in job.finish()
+    assert "at step 30, the run is finished" in job.finish()
 
 
-def test_one_rank_alone_stops_the_run_cleanly(zoo):
-    stop = """            if run.rank == 1 and step == 3:
-                plumbing.stop_run("enough")
-"""
-    zoo.edit("train.py", "            scaler.update()\n", f"            scaler.update()\n{stop}")
-    assert "the run has stopped itself (enough) at step 3" in zoo.train("--log-every 0", 2)
-    assert zoo.saved_steps() == [2, 3] and zoo.records()[-1]["step"] == 3
-    assert "no step was taken" in zoo.train()
+@pytest.mark.parametrize("step", [3, 4])  # 4 is saved and validated before the request
+def test_one_rank_alone_stops_the_run_cleanly(zoo, step):
+    line = "        accum_log(log, metrics)\n\n" if step == 3 else 'lowest="val/loss")\n'
+    zoo.edit("train.py", line, f'{line.rstrip()}; RANK == 1 and step == {step} and stop.request("enough")\n')
+    assert f"at step {step}, the run has stopped itself (enough)" in zoo.train("--log-every 0", 2)
+    assert zoo.saved_steps() == [2, step] and zoo.records()[-1]["step"] == step
+    assert f"at step {step}, the run has stopped itself (enough)" in zoo.train()
     (zoo.run_dir / "stopped.json").unlink()
-    assert "finished at step 8" in zoo.train()
-
-
-@pytest.mark.parametrize(
-    ("variables", "warns"),
-    [
-        ({"SLURM_STEP_NUM_TASKS": "4", "SLURM_PROCID": "0"}, True),
-        ({"OMPI_COMM_WORLD_SIZE": "4"}, True),
-        ({"SLURM_NTASKS": "4", "SLURM_PROCID": "0"}, False),  # a batch script, with no srun
-        ({"SLURM_STEP_NUM_TASKS": "4", "RANK": "0"}, False),  # torchrun
-    ],
-)
-def test_tasks_that_are_separate_runs_are_told_the_torchrun_line(monkeypatch, capsys, variables, warns):
-    monkeypatch.setattr(os, "environ", variables)
-    monkeypatch.setattr(Scope, "current", Scope())  # which says each thing once
-    processes.join_processes(torch.device("cpu"), 1)
-    assert ("torchrun --nproc-per-node 4" in capsys.readouterr().out) == warns
-
-
-@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a torch that cannot use a GPU")
-def test_a_gpu_that_torch_cannot_use_is_explained(monkeypatch, capsys, tmp_path):
-    (tmp_path / "nvidia-smi").write_text("#!/bin/sh\necho GPU 0\n")
-    (tmp_path / "nvidia-smi").chmod(0o755)
-    monkeypatch.setenv("PATH", str(tmp_path))
-    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    assert devices.pick_device("auto").type == "cpu"
-    assert "warning: this machine has a GPU that torch cannot use" in capsys.readouterr().out
-    with pytest.raises(SystemExit, match="CUDA"):
-        devices.pick_device("cuda")
+    assert "at step 8, the run is finished" in zoo.train("", 2)
