@@ -204,8 +204,20 @@ class Experiments:
         return self.base if self.most_processes == self.least_processes else self.make("two", processes=2)
 
     @cached_property
-    def resumed_on_two(self) -> Path:
-        return self.go_on(self.on_two, self.stop, "resumed", processes=self.most_processes)
+    def unbroken(self) -> Path:
+        """The run to resume: on two processes, unless those crash, which is their own row's to tell."""
+        try:
+            return self.on_two
+        except Crash:
+            return self.base
+
+    @cached_property
+    def plain_resume(self) -> Path:
+        return self.resume("resumed")
+
+    def resume(self, name: str, *python_flags: str) -> Path:
+        processes = self.least_processes if self.unbroken == self.base else 2
+        return self.go_on(self.unbroken, self.stop, name, processes=processes, python_flags=python_flags)
 
     def rounding(self, run: Path) -> float:
         path = min(checkpoints(run).values())
@@ -246,16 +258,13 @@ class Experiments:
         """Stopped and resumed
         a counter, queue, teacher or generator that is not saved, or a model that is copied after the restore. Make it
         a buffer or name it in `state`, and copy a reference right after the model is built."""
-        return self.compare(self.on_two, self.resumed_on_two)
+        return self.compare(self.unbroken, self.plain_resume)
 
     def rebuilt(self) -> str:
         """Loaded into a model built under another seed
         a random tensor in a plain attribute or a buffer that is not persistent, which no checkpoint holds. Use
         register_buffer, or draw it from a generator with a fixed seed of its own."""
-        rebuilt = self.go_on(
-            self.on_two, self.stop, "rebuilt", processes=self.most_processes, python_flags=("-c", REBUILT)
-        )
-        return self.compare(self.resumed_on_two, rebuilt)
+        return self.compare(self.plain_resume, self.resume("rebuilt", "-c", REBUILT))
 
     def processes(self) -> str:
         """One process against two
