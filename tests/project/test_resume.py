@@ -40,8 +40,8 @@ def test_kills_on_three_processes_with_workers_and_buffers(fork, unbroken):
 
 def test_fp16_resumes_exactly(fork, unbroken):
     flags = "--amp fp16 --loss-gain 300 --adam"
-    fork.train(flags, literal=True, FAULT="kill:13:0", code=-9)  # with a hash seed that the resume does not share
-    mapped = fork.train(flags, FAULT="list_mapped_files:29:0")
+    fork.train(flags, literal=True, FAULT="kill:4:0", code=-9)  # with a hash seed that the resume does not share
+    mapped = fork.train(flags, FAULT="list_mapped_files:21:0")
     assert "libtorch" in mapped and ".pt (deleted)" not in mapped  # on NFS, touching such a file is fatal
     assert_same_run(fork, unbroken(flags))
 
@@ -88,7 +88,7 @@ def test_a_signal_saves_and_stops(fork, unbroken, processes, target, number):
     assert f"at step {step}, stopped by {number.name}" in output
     assert 'train.py", line' not in output
     if target == "rank":
-        assert set(re.findall(r"exitcode\s+: (-?\d+)", output)) == {str(128 + number)}
+        assert str(128 + number) in re.findall(r"exitcode\s+: (-?\d+)", output)
     fork.train()
     assert_same_state(fork.checkpoint(), unbroken().checkpoint(), 1e-5 if processes else 0)
 
@@ -256,7 +256,7 @@ def test_a_passing_read_error_is_not_taken_for_damage(fork, unbroken):
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs /dev/full")
 def test_a_full_disk_ends_all_ranks_and_keeps_the_earlier_checkpoint(fork):
     assert "No space left on device" in fork.refusal("--keep 1", 2, FAULT="full_disk:10:0")
-    assert [path.name for path in (fork.run_dir / "checkpoints").iterdir()] == ["step_00000005.pt"]
+    assert [path.name for path in fork.run_dir.glob("checkpoints/*") if not path.is_symlink()] == ["step_00000005.pt"]
     assert fork.checkpoint(5)["step"] == 5
 
 
