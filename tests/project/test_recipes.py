@@ -105,7 +105,7 @@ def test_a_scheduler_sets_the_rate_and_its_saved_state_wins(zoo, unedited, maker
     flags = "--train-size 20 --warmup-steps 5"
     zoo.train(flags, processes)
     whole = zoo.go_back_to(2)
-    zoo.train(f"{flags} --lr 0.5 --steps 12", processes)
+    zoo.train(f"{flags} --steps 12", processes)
 
     plain, rates = PlainLoop(unedited), []
     scheduler = (WarmUpAndFall if maker == "timm" else torch.optim.lr_scheduler.CosineAnnealingLR)(plain.optimizer, 8)
@@ -116,6 +116,7 @@ def test_a_scheduler_sets_the_rate_and_its_saved_state_wins(zoo, unedited, maker
     assert [record["lr"] for record in whole.records()] == [record["lr"] for record in zoo.records()[:8]] == rates
     assert_weights(zoo.checkpoint(8)["model"], plain.model)
     assert_same_state(zoo.checkpoint(8), whole.checkpoint(8))
+    assert "would win over another --lr" in zoo.refusal(f"{flags} --steps 14 --lr 0.5")
 
 
 @on_one_and_two
@@ -259,9 +260,9 @@ def test_early_stopping_keeps_its_patience_and_stays_stopped(zoo):
     for name in ("checkpoints/step_00000008.pt", "stopped.json"):  # as a kill before that save leaves it
         (zoo.run_dir / name).unlink()
     assert stopped in zoo.train(flags)
-    before = zoo.snapshot()
+    records = zoo.records()
     assert stopped in zoo.train(flags)
-    assert zoo.snapshot() == before
+    assert zoo.saved_steps() == [3, 6, 8] and zoo.records() == records
 
 
 def test_the_best_weights_predict_each_test_item_once(zoo):
@@ -326,6 +327,12 @@ def build_collate(config, info):
     assert_same_run(zoo, whole, 8)
 
 
+def test_the_sweep_reads_each_trial(zoo):
+    output = zoo.python(snippets("recipes.md", "python")[-1])
+    assert f"0.01 scores {zoo.records('runs/sweep/0.01')[-1]['val/loss']}" in output
+    assert "0.001 scores" in output and "10000000000.0 error: the loss or gradient is not finite" in output
+
+
 PLAIN_SCRIPT = """
 import sys
 torch.manual_seed(0)
@@ -365,15 +372,14 @@ def definitions(source):
 
 
 def test_the_ema_and_the_checkpoints_work_when_pasted_into_a_plain_loop(zoo):
-    source = (ROOT / "train.py").read_text()
+    source = (ROOT / "train.py").read_text().partition("if __name__ ==")[0]
     recipe = (ROOT / "docs/recipes.md").read_text().split("## Copying into another project")[1].split("```")[0]
     known = definitions(source)
     named = [name for name in re.findall(r"`(\w+)`", recipe) if name in known]
     imports = re.sub(r"from (data|model) import .*", "", source[: source.index("RANK =")])
-    section = source.split("# --- Checkpoints ---")[1].split("\n# --- ")[0]
-    helpers = source.split("\n# --- ")[-1].partition("\n")[2].partition(known["require"])[0]
+    sections = [source.split(f"# --- {name} ---")[1].split("\n# --- ")[0] for name in re.findall('"(.+?)"', recipe)]
     alone = ["import torch\nfrom torch import Tensor, nn\nRecord = dict\n", known["RUNNING_STATISTICS"], known["EMA"]]
-    pasted = [imports, section, helpers, *(known[name] for name in named)]
+    pasted = [imports, *(known[name] for name in named), *sections]
 
     project = zoo.folder / "elsewhere"
     project.mkdir()
