@@ -52,7 +52,9 @@ class Shards:
             for block in child if isinstance(child, nn.ModuleList) else []:
                 fully_shard(block, mesh=mesh)
         self.model: Any = fully_shard(model, mesh=mesh)
-        self.ddp: Any = torch.compile(model) if cfg.compile else model
+        self.ddp: Any = model
+        if cfg.compile:
+            self.ddp = torch.compile(model)
         self.ddp.no_sync = nullcontext  # it would keep whole gradients on each rank
 
     def zero_grad(self) -> None:
