@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageFile, ImageOps
 
-from plumbing.images.pixels import Scale
+from plumbing.images.messages import fail
+from plumbing.images.pixels import Limits, Scale
 
 IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".webp", ".avif", ".bmp", ".gif", ".tif", ".tiff", ".ppm", ".pgm")
 IMAGE_FORMATS = ["PNG", "JPEG", "WEBP", "AVIF", "BMP", "GIF", "TIFF", "PPM"]
@@ -75,6 +76,18 @@ def deep_samples(paths: Iterable[Path]) -> Iterator[np.ndarray]:
         with suppress(Exception), Image.open(path, formats=IMAGE_FORMATS) as file:  # a broken one is named when used
             if file.mode.startswith(DEEP_MODES):
                 yield deep_values(file)
+
+
+def refuse_narrow_colour(paths: Iterable[Path], limits: Limits | None) -> None:
+    """Pillow keeps only the high byte of 16-bit colour, which would leave 12 bits in 16 a few dark levels."""
+    brightest = {}
+    for path in paths:
+        with suppress(Exception), Image.open(path, formats=IMAGE_FORMATS) as file:
+            if file.mode.startswith("RGB") and ";16" in str(file.tile[0].args):
+                brightest[path] = np.asarray(file)[..., :3].max()
+    if brightest and limits != (0, 65535) and (limits or max(brightest.values()) < 128):
+        fix = "scale such files to all 16 bits or to 8, or pass --pixel-range 0,65535 if they are only dark"
+        fail(f"{min(brightest)} has 16-bit colour, which can be read only from 0 to 65535; {fix}")
 
 
 def mend_transparency(png: ImageFile.ImageFile, path: Path) -> None:

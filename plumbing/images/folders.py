@@ -15,7 +15,7 @@ from filelock import FileLock
 from PIL import Image
 from tqdm import tqdm
 
-from plumbing.images.files import IMAGE_SUFFIXES, deep_samples, read_image
+from plumbing.images.files import IMAGE_SUFFIXES, deep_samples, read_image, refuse_narrow_colour
 from plumbing.images.messages import fail, warn
 from plumbing.images.pixels import Limits, Scale, Splits, find_scale
 
@@ -45,6 +45,7 @@ def read_image_folder(folder: Path, size: int, val_fraction: float, limits: Limi
         fail(f"{val_folder} has the class {min(unknown)!r}, which {train_folder} lacks; give both the same subfolders")
 
     sampled = [train_folder / name for name in names[:: math.ceil(len(names) / SAMPLED_FILES)]]
+    refuse_narrow_colour(sampled, limits)
     scale = Scale(limits, found_in=None) if limits else find_scale(deep_samples(sampled), train_folder)
     train_set = ImageFiles(train_folder, train, classes, size, scale)
     train_set[0]  # refuses a folder with no usable image now, rather than in the first step

@@ -1,11 +1,12 @@
 """The docs' snippets, run as they stand."""
 
+import re
 import shutil
 
 import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from harness import read_lines, snippets
+from harness import ROOT, read_lines, snippets
 
 
 def test_the_logging_page(fork, unbroken):
@@ -28,3 +29,19 @@ def test_the_whole_fork_learns_and_its_weights_load_elsewhere(fork):
     fork.train(base="--out-dir runs/first --steps 800")
     (load,) = snippets("resuming.md", "python")
     assert float(fork.python(load + "print(model((torch.ones(1), torch.ones(1).sin()))['mae'].item())")) < 0.1
+
+
+def test_the_readme_shows_lines_of_the_real_loop():
+    source = {line.split("  # ")[0].strip() for line in (ROOT / "train.py").read_text().splitlines()}
+    (shown,) = snippets("../README.md", "python")
+    assert {line.strip() for line in shown.splitlines()} - source <= {"..."}
+
+
+def test_each_link_leads_to_a_page_and_a_heading():
+    for page in [ROOT / "README.md", ROOT / "CHANGELOG.md", *ROOT.glob("docs/*.md")]:
+        for name, anchor in re.findall(r"\]\(([\w./]*)#?([\w-]*)\)", page.read_text()):
+            target = page.parent / name if name else page
+            assert target.exists(), (page, name)
+            if anchor:
+                headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+                assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], page

@@ -211,7 +211,7 @@ def numbers(dataset, info):
 def test_only_a_few_training_images_are_opened_at_the_start(tmp_path, opened):
     put_numbered(tmp_path, 640)
     build(tmp_path)
-    assert len(opened) == 65
+    assert len(set(opened)) == 65
 
 
 def test_the_stand_in_depends_on_the_files_alone(tmp_path):
@@ -452,6 +452,24 @@ def test_validation_is_checked_anew_for_another_pixel_range(tmp_path):
         build(tmp_path)
 
 
+def write_png(path, bits, colour_type, row, **extra):
+    """Two rows of two pixels, in depths that Pillow cannot write."""
+    header = struct.pack(">2I5B", 2, 2, bits, colour_type, 0, 0, 0)
+    content = b"\x89PNG\r\n\x1a\n"
+    for name, body in {"IHDR": header, **extra, "IDAT": zlib.compress(2 * (b"\0" + row)), "IEND": b""}.items():
+        chunk = name.encode() + body
+        content += struct.pack(">I", len(body)) + chunk + struct.pack(">I", zlib.crc32(chunk))
+    path.write_bytes(content)
+
+
+def test_colour_of_12_bits_in_16_is_refused(tmp_path):
+    write_png(tmp_path / "a.png", 16, 2, struct.pack(">6H", 0, 1000, 2000, 3000, 4000, 4095))
+    for limits in (None, (0, 4095)):
+        with pytest.raises(SystemExit, match="has 16-bit colour"):
+            build(tmp_path, pixel_range=limits)
+    assert len(build(tmp_path, pixel_range=(0, 65535))[0]) == 1
+
+
 @pytest.mark.parametrize(
     ("bits", "clear", "row", "other"),
     [
@@ -470,17 +488,8 @@ def test_validation_is_checked_anew_for_another_pixel_range(tmp_path):
     ],
 )
 def test_a_pngs_transparent_colour_at_each_depth(tmp_path, bits, clear, row, other):
-    chunks = {
-        b"IHDR": struct.pack(">2I5B", 2, 2, bits, 0 if len(clear) == 1 else 2, 0, 0, 0),
-        b"tRNS": struct.pack(f">{len(clear)}H", *clear),
-        b"IDAT": zlib.compress(2 * (b"\0" + row)),
-        b"IEND": b"",
-    }
-    content = b"\x89PNG\r\n\x1a\n"
-    for name, body in chunks.items():
-        content += struct.pack(">I", len(body)) + name + body + struct.pack(">I", zlib.crc32(name + body))
-    (tmp_path / "a.png").write_bytes(content)
-    train, _, info = build(tmp_path, image_size=2)
+    write_png(tmp_path / "a.png", bits, 0 if len(clear) == 1 else 2, row, tRNS=struct.pack(f">{len(clear)}H", *clear))
+    train, _, info = build(tmp_path, image_size=2, pixel_range=(0, 65535))
     left, right = pixels(train, info)[0, 0]
     assert (left == 255).all() and (right == other).all()
 
