@@ -42,9 +42,9 @@ def train(folder, flags, processes=1, fault="", succeeds=True):
 
 
 def records(folder):
-    """Their numbers, without those that depend on the clock."""
+    """Without what depends on the clock."""
     lines = map(json.loads, (folder / "run/metrics.jsonl").read_text().splitlines())
-    return [{k: v for k, v in line.items() if not k.startswith(("time", "perf/", "sample"))} for line in lines]
+    return [{k: v for k, v in line.items() if not k.startswith(("time", "perf/"))} for line in lines]
 
 
 def column(folder, key):
@@ -89,10 +89,14 @@ def assert_column(folder, key, steps):
     assert column(folder, key) == pytest.approx({step: expected[step][key] for step in steps}, rel=1e-4)
 
 
-def assert_same_run(folder, other, tolerance=0.0):
+def assert_same_weights(folder, other, tolerance=0.0):
     for part in ("model", "ema"):
         torch.testing.assert_close(checkpoint(folder)[part], checkpoint(other)[part], rtol=0, atol=tolerance)
-    assert records(folder) == [pytest.approx(record, rel=0, abs=tolerance) for record in records(other)]
+
+
+def assert_same_run(folder, other):
+    assert_same_weights(folder, other)
+    assert records(folder) == records(other)
     assert checkpoint(folder, "best")["step"] == checkpoint(other, "best")["step"]
 
 
@@ -162,10 +166,10 @@ def test_a_signal_saves_and_the_resume_is_exact(unbroken, tmp_path):
 
 
 def test_a_signal_to_one_of_two_processes_saves_and_one_process_goes_on(unbroken, tmp_path):
-    train(tmp_path, NOISY, processes=2, fault="signal", succeeds=False)
+    train(tmp_path, f"{NOISY} --log-every 0", processes=2, fault="signal", succeeds=False)  # so nothing else is due
     assert saved_steps(tmp_path) == [4, FAULT_STEP]
     train(tmp_path, NOISY)
-    assert_same_run(tmp_path, unbroken, tolerance=1e-5)
+    assert_same_weights(tmp_path, unbroken, tolerance=1e-5)
 
 
 def test_a_torn_checkpoint_is_set_aside_and_the_one_before_is_used(unbroken, tmp_path):
