@@ -61,7 +61,7 @@ def main():
         results["bare"] = plain_saves(max(folders["train.py"].glob("run/checkpoints/step_*.pt")), args.device)
         if args.release:
             results["release"] = stalls(folders["release"], args)
-    plain = statistics.median(results["bare"])
+    plain = statistics.median(results["bare"][1:])
     print("contender  the first save, s  later ones: median (range)  over bare")
     for name in folders:
         first, *later = results[name]
