@@ -147,3 +147,9 @@ def test_each_job_leaves_its_code_and_its_changed_flags(zoo):
     assert (zoo.run_dir / "jobs/2/model.py").read_text().endswith("# edited\n")
     note = json.loads((zoo.run_dir / "jobs/2/flags.json").read_text())
     assert note == {"step": 2, "changed": {"--steps": {"from": 2, "to": 4}}}
+
+
+def test_a_checkpoint_of_another_program_is_refused(zoo):
+    (zoo.run_dir / "checkpoints").mkdir(parents=True)
+    torch.save({"weight": torch.ones(1)}, zoo.run_dir / "checkpoints/step_100.pt")
+    assert "step_100.pt is not a checkpoint of train.py" in zoo.refusal()

@@ -3,8 +3,9 @@
 import dataclasses
 import enum
 import json
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import pytest
 import torch
@@ -33,6 +34,11 @@ def config_with(kind, default):
         (list[str], "[x,y]", ["x", "y"]),
         (list[str], "1,2", ["1", "2"]),
         (list[int], "5", [5]),
+        (Sequence[int], "2,3", [2, 3]),
+        (list[str], "'a,b'", ["a,b"]),
+        (list[str], "{a,b}", ["a", "b"]),
+        (list[Literal[1, 2]], "1", [1]),
+        (Any, "5", "5"),
         pytest.param(list[int], str(list(range(4000))), list(range(4000)), id="long"),
         (str, "'None'", "'None'"),
         (str, "none", "none"),
@@ -60,7 +66,8 @@ def test_a_flag_is_read_and_comes_back_at_a_resume(train, kind, text, expected):
 
 
 @pytest.mark.parametrize(
-    ("kind", "text"), [(int, "1.5"), (int, "inf"), (int, "nan"), (Inner, '{"deep": 3}'), (torch.dtype, "float33")]
+    ("kind", "text"),
+    [(int, "1.5"), (int, "inf"), (int, "nan"), (float, "true"), (Inner, '{"deep": 3}'), (torch.dtype, "float33")],
 )
 def test_a_value_that_does_not_fit_is_refused(train, kind, text):
     with pytest.raises(SystemExit, match="--value cannot be"):
@@ -68,7 +75,7 @@ def test_a_value_that_does_not_fit_is_refused(train, kind, text):
 
 
 def test_a_field_that_would_not_come_back_is_refused(train, monkeypatch):
-    monkeypatch.setitem(train.SECTIONS, "model", config_with(Any, None))
+    monkeypatch.setitem(train.SECTIONS, "model", config_with(dict[Any, Any], None))
     with pytest.raises(SystemExit, match="a resume would read --value as another value"):
         train.settle_configs({"value": "{1: (2, 3)}"}, {"step": 0, "config": {}})
 
