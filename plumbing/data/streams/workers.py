@@ -24,7 +24,8 @@ class Worker:
 
     def __init__(self, work: Work, ahead: int, start_worker: Callable[[int], None], title: str) -> None:
         self.title = title
-        self.results = FORK.Queue(ahead)
+        self.results = FORK.Queue()
+        self.room = FORK.Semaphore(ahead)
         self.process = FORK.Process(target=self.serve, args=(work, start_worker), daemon=True)
         multiprocessing.util.get_temp_dir()  # or the worker would make its own, and leave it behind when killed
         atexit.register(self.close)  # at exit, Python would send a SIGTERM that is ignored, and wait for ever
@@ -46,21 +47,23 @@ class Worker:
         watcher.join()  # a tensor in shared memory can be received only while its sender lives
 
     def send(self, item: Any) -> None:
+        self.room.acquire()
         self.results.put(bytes(ForkingPickler.dumps(item)))  # the queue itself would drop what it cannot pickle
 
     def report_progress(self) -> None:
-        with suppress(queue.Full):
-            self.results.put_nowait(PROGRESS)
+        if self.room.acquire(block=False):
+            self.results.put(PROGRESS)
 
     def receive(self, on_progress: Callable[[], None]) -> Any:
         """The next item, or None after the last."""
         while self.process.is_alive():
             with suppress(queue.Empty):
                 message = self.results.get(timeout=1)
+                item = None if message == PROGRESS else pickle.loads(message)
+                self.room.release()  # only now: a worker that is busy again is slow to hand its shared memory over
                 if message == PROGRESS:
                     on_progress()
                     continue
-                item = pickle.loads(message)
                 if isinstance(item, BaseException):
                     raise item
                 return item
