@@ -289,7 +289,7 @@ def test_nodes_that_differ_are_refused(fork, unbroken, tmp_path, difference):
         copy_run(unbroken(), fork, up_to=20)
         copy_run(unbroken("", 2), other, up_to=20)
     nodes = start_nodes([fork, other], envs=[{}, {"EXTRA_EXAMPLES": str(int(difference == "data"))}])
-    cause = {"checkpoint": "the checkpoint", "data": "differ in the training set's size"}[difference]
+    cause = {"checkpoint": "the checkpoint", "data": "the training set's size"}[difference]
     for node in nodes:
         assert cause in node.finish(None)
 
