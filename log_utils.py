@@ -602,13 +602,18 @@ def _as_tensor(value: Any, like: Any) -> Any:
     return value if _is_tensor(value) else like.new_full((), value)  # filling, unlike copying, takes no wait
 
 
+def printable(text: str) -> str:
+    """Escapes what a terminal would obey, and line breaks."""
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in text)
+
+
 _warned: set[str] = set()
 
 
 def warn(message: str, once_for: str = "") -> None:
     if once_for not in _warned:
         with suppress(OSError):  # the terminal may be gone
-            print(f"warning: {message}", file=sys.stderr, flush=True)
+            print(f"warning: {printable(message)}", file=sys.stderr, flush=True)
     if once_for:
         _warned.add(once_for)
 

@@ -1,1 +1,10 @@
-"""Optional parts. train.py imports one only when its job comes up, so a fork may delete any of them."""
+"""How flags are read, examples loaded, files written and signals caught. Nothing here imports the loop, or owns it.
+
+The rooms are storage, models, data and settings, and job. Each imports only from those after it, and from the files
+beside this one. A function that is called a collective must be called by every rank.
+"""
+
+from plumbing.messages import fail, require, say
+from plumbing.ranks import RANK, WORLD_SIZE
+from plumbing.records import is_validated
+from plumbing.tensors import HALF_TYPES, is_number

@@ -9,36 +9,36 @@ import pytest
 
 ROOT = Path(__file__).parents[1]
 STEPS = 6
-if not (ROOT / "plumbing/verify.py").exists():
-    pytest.skip("these tests use plumbing/verify.py, which this fork has deleted", allow_module_level=True)
+if not (ROOT / "plumbing/verify/__init__.py").exists():
+    pytest.skip("these tests use plumbing/verify/, which this fork has deleted", allow_module_level=True)
 
 from plumbing import verify  # noqa: E402
 
 
 @pytest.fixture(scope="module")
-def experiments(tmp_path_factory):
+def runs(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.chdir(ROOT)
-        yield verify.Experiments("train.py", ["@tests/flags.txt"], tmp_path_factory.mktemp("runs"), STEPS)
+        yield verify.Runs("train.py", ["@tests/flags.txt"], tmp_path_factory.mktemp("runs"), STEPS)
 
 
-def assert_holds(row):
-    verdict = verify.judge(row)
+def assert_holds(row, runs):
+    verdict = verify.judge(row, runs)
     if ": cannot be told: " in verdict:
         pytest.skip(verdict)
     assert verdict.endswith(": holds"), verdict
 
 
-def test_training_moves_the_weights(experiments):
-    first, *_, last = map(verify.weights, verify.checkpoints(experiments.base).values())
+def test_training_moves_the_weights(runs):
+    first, *_, last = map(verify.weights, verify.checkpoints(runs.base).values())
     if not first:
         pytest.skip("these checkpoints keep their weights in other files, as a sharded model's do")
     assert any(verify.distance(first[key], last[key]) for key in first if key.startswith("model."))
 
 
-def test_a_resumed_run_is_the_unbroken_one(experiments):
-    assert_holds(experiments.resumed)
+def test_a_resumed_run_is_the_unbroken_one(runs):
+    assert_holds(verify.resumed, runs)
 
 
-def test_two_processes_train_as_one_does(experiments):
-    assert_holds(experiments.processes)
+def test_two_processes_train_as_one_does(runs):
+    assert_holds(verify.processes, runs)

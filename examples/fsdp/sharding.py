@@ -99,9 +99,8 @@ def save(state: Record, folder: Path) -> Record:
     return rest | {"shards": names[0]}
 
 
-def write_and_prune(write: Callable[[], None], folder: Path, read_checkpoint: Callable[[Path], Record]) -> None:
-    """Removes the shards that no checkpoint names afterwards, half-written ones included."""
-    write()
+def prune(folder: Path, read_checkpoint: Callable[[Path], Record]) -> None:
+    """Removes the shards that no checkpoint names, half-written ones included."""
     named = {read_checkpoint(path).get("shards") for path in [*folder.glob("*.pt"), *folder.glob("*.abandoned*")]}
     for shards in folder.glob("shards/*"):
         if shards.name not in named:

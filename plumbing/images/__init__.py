@@ -5,8 +5,8 @@ from pathlib import Path
 from plumbing.images.arrays import read_idx_folder, read_npy
 from plumbing.images.downloads import download
 from plumbing.images.folders import read_image_folder
-from plumbing.images.messages import fail
 from plumbing.images.pixels import Limits, Splits
+from plumbing.messages import fail
 
 
 def read(source: str, size: int, val_fraction: float, limits: Limits | None) -> Splits:

@@ -10,8 +10,8 @@ import numpy as np
 from PIL import Image
 
 from plumbing.images.files import flatten
-from plumbing.images.messages import fail
 from plumbing.images.pixels import Limits, Scale, Splits, find_scale
+from plumbing.messages import fail
 
 SAMPLED_ROWS = 256  # to find the scale; reading all of a large array would hold up every start
 

@@ -16,7 +16,7 @@ from tqdm import tqdm
 
 from plumbing.images.files import IMAGE_SUFFIXES
 from plumbing.images.folders import cache_folder, visible_entries
-from plumbing.images.messages import fail
+from plumbing.messages import fail
 
 TRANSFER_ERRORS = (http.client.HTTPException, tarfile.TarError, zipfile.BadZipFile)
 

@@ -15,9 +15,10 @@ from filelock import FileLock
 from PIL import Image
 from tqdm import tqdm
 
+from log_utils import warn
 from plumbing.images.files import IMAGE_SUFFIXES, deep_samples, read_image, refuse_narrow_colour
-from plumbing.images.messages import fail, warn
 from plumbing.images.pixels import Limits, Scale, Splits, find_scale
+from plumbing.messages import fail
 
 SAMPLED_FILES = 64  # to find the scale
 FEW_BROKEN = 3  # so many broken files are borne in any folder,

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from plumbing.images.messages import fail
+from plumbing.messages import fail
 
 Splits = tuple[Any, Any, dict[str, Any]]  # training and validation sets of (PIL image, label), and their `info`
 Limits = tuple[float, float]  # the stored values of black and of white

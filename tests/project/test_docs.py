@@ -3,17 +3,13 @@
 import re
 import shutil
 
-import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from harness import ROOT, read_lines, snippets
+from harness import ROOT, snippets
 
 
 def test_the_logging_page(fork, unbroken):
-    loop, tracker = snippets("logging.md", "python")
-    assert fork.python(loop).startswith("{'step': 2, 'loss': 0.666")
-    assert read_lines(fork.folder / "metrics.jsonl")[1] == {"step": 4, "loss": pytest.approx(2 / 7), "longest": 40}
-
+    (tracker,) = snippets("logging.md", "python")
     shutil.copytree(unbroken().run_dir, fork.run_dir)
     (fork.folder / "mine.py").write_text(tracker)
     fork.relay("mine:table,mine:losses").finish()

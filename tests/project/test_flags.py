@@ -3,6 +3,9 @@ import json
 import pytest
 
 from harness import ROOT
+from plumbing.job.processes import pick_device
+from plumbing.settings.configs import make_config
+from plumbing.settings.sizes import fit_micro_batch_size
 
 
 @pytest.mark.parametrize(
@@ -38,15 +41,15 @@ amp=fp8 compile=maybe workers=-1 log_every=-5 timeout=0 device=tpu"""
 def test_impossible_values_are_refused_by_name(train, flag):
     name, text = flag.split("=")
     with pytest.raises(SystemExit, match=f"--{name.replace('_', '-')} cannot be"):
-        train.pick_device(train.make_config(train.TrainConfig, {name: text}, {}).device)
+        pick_device(make_config(train.TrainConfig, {name: text}, {}).device)
 
 
 def test_too_few_micro_batches_names_a_size_that_works(fork, train, monkeypatch):
     assert "use --micro-batch-size 12" in fork.refusal("--micro-batch-size 24", 2)
     for processes in range(1, 12):
-        monkeypatch.setattr(train, "WORLD_SIZE", processes)
+        monkeypatch.setattr("plumbing.settings.sizes.WORLD_SIZE", processes)
         for batch in range(processes, 70):
-            size = train.fit_micro_batch_size(train.TrainConfig(batch_size=batch), False)
+            size = fit_micro_batch_size(train.TrainConfig(batch_size=batch), False)
             assert len(range(0, batch, size)) >= processes and size >= batch // processes
 
 
@@ -81,9 +84,10 @@ def test_torchrun_lets_every_flag_through(fork):
 import sys
 sys.path.insert(0, {str(ROOT)!r})
 import train
+from plumbing.settings.flags import defaults_of, flag_name
 from torch.distributed.run import parse_args
 for cls in train.SECTIONS.values():
-    for name in train.defaults_of(cls):
-        for flag in (train.flag_name(name), "--" + name):
+    for name in defaults_of(cls):
+        for flag in (flag_name(name), "--" + name):
             assert parse_args(["train.py", flag, "1"]).training_script_args == [flag, "1"]
 """)

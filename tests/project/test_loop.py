@@ -14,6 +14,8 @@ import pytest
 import torch
 
 from harness import BASE, TESTS, assert_same_run, assert_same_state, import_file, read_lines
+from plumbing.data.order import examples_at
+from plumbing.tensors import move
 
 task_model, task_data = import_file(TESTS / "task/model.py"), import_file(TESTS / "task/data.py")
 NO_NOISE = "--dropout 0 --augment 0 --momentum 0 --weight-decay 0 --warmup-steps 0 --decay-fraction 0"
@@ -81,23 +83,23 @@ def test_each_epoch_visits_each_example_once_and_no_noise_repeats(fork):
     assert len(set(draws)) == len(draws) == 9 * 5 * 6
 
 
-def test_the_order_is_a_fair_shuffle_at_any_size_and_step(train):
+def test_the_order_is_a_fair_shuffle_at_any_size_and_step():
     for length in (1, 2, 3, 16, 17, 1000, 20011):
         for epoch in (0, 1, 10**9):
-            assert sorted(train.examples_at(0, length, epoch * length, length)) == list(range(length))
-    orders = Counter(tuple(train.examples_at(5, 4, 4 * epoch, 4)) for epoch in range(12000))
+            assert sorted(examples_at(0, length, epoch * length, length)) == list(range(length))
+    orders = Counter(tuple(examples_at(5, 4, 4 * epoch, 4)) for epoch in range(12000))
     assert len(orders) == 24 and all(400 < count < 600 for count in orders.values())
-    tenths = Counter(i // 10**14 for i in train.examples_at(0, 10**15, 10**17, 10000))  # no such permutation fits
+    tenths = Counter(i // 10**14 for i in examples_at(0, 10**15, 10**17, 10000))  # no such permutation fits
     assert len(tenths) == 10 and min(tenths.values()) > 880
 
 
-def test_every_kind_of_nesting_moves_to_the_device(train):
+def test_every_kind_of_nesting_moves_to_the_device():
     class Fields(dict):
         pass
 
     Pair, x = namedtuple("Pair", "a b"), torch.ones(1)
     batch = UserDict(deep=[Fields(pair=Pair((x,), "text"))])
-    moved = train.move(batch, "meta", pin=False)
+    moved = move(batch, "meta", pin=False)
     assert moved["deep"][0]["pair"].a[0].is_meta and moved["deep"][0]["pair"].b == "text"
     assert type(moved["deep"][0]) is Fields and batch["deep"][0]["pair"].a[0] is x
 

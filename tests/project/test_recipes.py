@@ -1,19 +1,16 @@
 """Each recipe of docs/recipes.md, as it stands but for smaller numbers."""
 
-import ast
 import copy
 import inspect
 import itertools
 import json
-import re
-import sys
 
 import pytest
 import torch
 from torch.utils.data import default_collate
 
 from by_hand import assert_weights, loss_of, model_with, zoo_data, zoo_model
-from harness import ROOT, TESTS, ZOO, Fork, assert_same_run, assert_same_state, read_lines, recipes, snippets
+from harness import TESTS, ZOO, Fork, assert_same_run, assert_same_state, read_lines, recipes, snippets
 
 RECIPES = recipes()
 SCALED_DOWN = {"step >= 1000": "step >= 5", "step // 1000": "step // 3", "> 1800": "> 0", "> 3 *": "> 0.5 *"}
@@ -303,7 +300,7 @@ def build_datasets(config):
 
 
 def test_a_curriculum_and_class_weights_reach_the_workers_and_resume(zoo):
-    _, curriculum, balanced, _ = snippets("recipes.md", "python")
+    curriculum, balanced, _ = snippets("recipes.md", "python")
     data = """
 def build_datasets(config):
     labels = (torch.arange(100) < 10).long()
@@ -331,72 +328,6 @@ def test_the_sweep_reads_each_trial(zoo):
     output = zoo.python(snippets("recipes.md", "python")[-1])
     assert f"0.01 scores {zoo.records('runs/sweep/0.01')[-1]['val/loss']}" in output
     assert "0.001 scores" in output and "10000000000.0 error: the loss or gradient is not finite" in output
-
-
-PLAIN_SCRIPT = """
-import sys
-torch.manual_seed(0)
-model = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
-optimizer = torch.optim.AdamW(model.parameters(), 0.01)
-steps = int(sys.argv[1])
-
-def train_step(step):
-    x = torch.randn(8, 4, generator=torch.Generator().manual_seed(step))
-    optimizer.zero_grad()
-    (model(x) - x.sin()).square().mean().backward()
-    optimizer.step()
-    print("step", step)
-"""
-EMA_LOOP = """
-ema = EMA(model, 0.999)
-mean = {name: value.clone() for name, value in model.state_dict().items()}
-for step in range(1, steps + 1):
-    train_step(step)
-    ema.update(step)
-    for name, value in model.state_dict().items():
-        mean[name] = mean[name].lerp(value, 9 / (step + 9)) if value.is_floating_point() else value
-torch.testing.assert_close(dict(ema.state_dict()), mean)
-torch.save([model.state_dict(), ema.state_dict()], "unbroken.pt")
-"""
-
-
-def definitions(source):
-    """The text of each top-level function, class and constant, by its name."""
-    lines, found = source.splitlines(keepends=True), {}
-    for node in ast.parse(source).body:
-        if isinstance(node, (ast.FunctionDef, ast.ClassDef, ast.Assign)):
-            first = min(each.lineno for each in [node, *getattr(node, "decorator_list", [])])
-            name = ast.unparse(node.targets[0]) if isinstance(node, ast.Assign) else node.name
-            found[name] = "".join(lines[first - 1 : node.end_lineno])
-    return found
-
-
-def test_the_ema_and_the_checkpoints_work_when_pasted_into_a_plain_loop(zoo):
-    source = (ROOT / "train.py").read_text().partition("if __name__ ==")[0]
-    recipe = (ROOT / "docs/recipes.md").read_text().split("## Copying into another project")[1].split("```")[0]
-    known = definitions(source)
-    named = [name for name in re.findall(r"`(\w+)`", recipe) if name in known]
-    imports = re.sub(r"from (data|model) import .*", "", source[: source.index("RANK =")])
-    sections = [source.split(f"# --- {name} ---")[1].split("\n# --- ")[0] for name in re.findall('"(.+?)"', recipe)]
-    alone = ["import torch\nfrom torch import Tensor, nn\nRecord = dict\n", known["RUNNING_STATISTICS"], known["EMA"]]
-    pasted = [imports, *(known[name] for name in named), *sections]
-
-    project = zoo.folder / "elsewhere"
-    project.mkdir()
-    (zoo.folder / "log_utils.py").rename(project / "log_utils.py")
-    (project / "average.py").write_text("\n".join([*alone, PLAIN_SCRIPT, EMA_LOOP]))
-    (project / "save.py").write_text("\n".join([*pasted, PLAIN_SCRIPT, snippets("recipes.md", "python")[0]]))
-    undefined = zoo.spawn(sys.executable, "-m", "ruff", "check", "--isolated", "--select=F821", project, literal=True)
-    undefined.finish()
-
-    zoo.spawn(sys.executable, project / "average.py", 6).finish()
-    zoo.spawn(sys.executable, project / "save.py", 2).finish()
-    zoo.spawn(sys.executable, project / "save.py", 4).finish()
-    (zoo.run_dir / "checkpoints/step_00000004.pt").write_bytes(b"torn")
-    output = zoo.spawn(sys.executable, project / "save.py", 6).finish()
-    assert re.findall(r"^step (\d)", output, re.MULTILINE) == list("3456")
-    saved = zoo.checkpoint(6)
-    torch.testing.assert_close([saved["model"], saved["ema"]], torch.load(zoo.folder / "unbroken.pt"), rtol=0, atol=0)
 
 
 def test_every_diff_is_short_and_is_tested():

@@ -10,6 +10,10 @@ from typing import Any, Literal
 import pytest
 import torch
 
+from plumbing.records import plain
+from plumbing.settings.configs import make_config
+from plumbing.settings.settling import settle_configs
+
 
 class Colour(enum.Enum):
     RED = 1
@@ -58,26 +62,26 @@ def config_with(kind, default):
         (list[Inner], '[{"depth": 3}]', [Inner(3)]),
     ],
 )
-def test_a_flag_is_read_and_comes_back_at_a_resume(train, kind, text, expected):
+def test_a_flag_is_read_and_comes_back_at_a_resume(kind, text, expected):
     cls = config_with(kind, 0)
-    config = train.make_config(cls, {"value": text}, {})
+    config = make_config(cls, {"value": text}, {})
     assert config.value == expected and type(config.value) is type(expected)
-    assert train.make_config(cls, {}, json.loads(json.dumps(train.plain(config)))) == config
+    assert make_config(cls, {}, json.loads(json.dumps(plain(config)))) == config
 
 
 @pytest.mark.parametrize(
     ("kind", "text"),
     [(int, "1.5"), (int, "inf"), (int, "nan"), (float, "true"), (Inner, '{"deep": 3}'), (torch.dtype, "float33")],
 )
-def test_a_value_that_does_not_fit_is_refused(train, kind, text):
+def test_a_value_that_does_not_fit_is_refused(kind, text):
     with pytest.raises(SystemExit, match="--value cannot be"):
-        train.make_config(config_with(kind, 0), {"value": text}, {})
+        make_config(config_with(kind, 0), {"value": text}, {})
 
 
 def test_a_field_that_would_not_come_back_is_refused(train, monkeypatch):
     monkeypatch.setitem(train.SECTIONS, "model", config_with(dict[Any, Any], None))
     with pytest.raises(SystemExit, match="a resume would read --value as another value"):
-        train.settle_configs({"value": "{1: (2, 3)}"}, {"step": 0, "config": {}})
+        settle_configs(train.SECTIONS, {"value": "{1: (2, 3)}"}, {"step": 0, "config": {}})
 
 
 def test_a_nested_dataclass_and_a_dtype_resume(zoo):

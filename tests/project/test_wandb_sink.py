@@ -13,8 +13,7 @@ from log_utils import HIDDEN
 
 
 def keep_only_four_files(fork):
-    for package in ("log_relay", "plumbing"):
-        shutil.rmtree(fork.folder / package, ignore_errors=True)
+    shutil.rmtree(fork.folder / "log_relay")
 
 
 def test_four_files_send_a_run_of_two_ranks_and_its_resume_to_one_wandb_run(fork, wandb_server):

@@ -1,5 +1,3 @@
-"""Training and validating on data that cannot be indexed. A fork without streams may delete this folder."""
+"""Training and validating on data that cannot be indexed."""
 
 from plumbing.data.streams.stream import Stream
-
-__all__ = ["Stream"]

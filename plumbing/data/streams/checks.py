@@ -7,12 +7,13 @@ from contextlib import suppress
 from itertools import zip_longest
 from typing import Any, NamedTuple
 
-from plumbing.data.streams.checksums import checksum, fields_of
 from plumbing.data.streams.cursor import START, Cursor, first_examples, unreadable
 from plumbing.data.streams.shards import OneShot, Shards
+from plumbing.digests import digest, fields_of
+from plumbing.messages import fail
 
 EXAMPLES = 32
-Column = tuple[int, ...]  # one field's checksum in each example
+Column = tuple[int, ...]  # one field's digest in each example
 
 
 class Traits(NamedTuple):
@@ -23,7 +24,7 @@ class Traits(NamedTuple):
 
 
 def columns_of(items: list[Any]) -> list[Column]:
-    rows = ([checksum(field) for field in fields_of(item)] for item in items)
+    rows = ([digest(field) for field in fields_of(item)] for item in items)
     return list(zip_longest(*rows, fillvalue=0))
 
 
@@ -39,12 +40,12 @@ def examine(shards: Shards) -> Traits:
     once = columns_of(first_examples(shards, EXAMPLES))
     again = columns_of(first_examples(shards, EXAMPLES))
     if once and not again:
-        raise SystemExit(f"error: {shards.title} is empty at a second reading; let its __iter__ start it afresh")
+        fail(f"{shards.title} is empty at a second reading; let its __iter__ start it afresh")
     if shards.is_training and not once:
-        raise SystemExit(f"error: {shards.title} is empty; check its files and its filters")
+        fail(f"{shards.title} is empty; check its files and its filters")
     if shards.is_training and is_reordered(once, again):
-        raise SystemExit(
-            f"error: {shards.title} comes in another order at each reading, so it can be neither split nor resumed; "
+        fail(
+            f"{shards.title} comes in another order at each reading, so it can be neither split nor resumed; "
             "shuffle with a seed, or with the global generators"
         )
     columns = [first if first == second else None for first, second in zip_longest(once, again)]

@@ -12,9 +12,11 @@ from typing import Any, NamedTuple
 
 import torch
 
-from plumbing.data.streams.checksums import checksum
+from plumbing.data.order import examples_at
 from plumbing.data.streams.cursor import START, Cursor, Mark
 from plumbing.data.streams.shards import OneShot, Shards
+from plumbing.digests import digest
+from plumbing.messages import fail
 
 MOST_LANES = 64  # unless a step has more micro-batches. Each lane holds a shard open
 LANES_FOR_A_CUT = 8  # and so about the most workers that a process with one micro-batch in a step can use
@@ -47,7 +49,7 @@ class Place(NamedTuple):
     turn: int = 0  # how many shards the lane has finished
     taken: int = 0  # examples of the present one
     first_epoch: int = 0  # examples of the first epoch that the lane has given
-    checksum: int = 0  # of the last example
+    checksum: int = 0  # the last example's digest
     mark: Mark = START
 
     def as_plain_values(self) -> dict[str, Any]:
@@ -86,7 +88,7 @@ class Lane:
         visit = turn * self.lanes + self.index
         shift = visit // math.lcm(count, self.lanes)
         position = turn // count * count + (visit + shift) % count
-        (shard,) = self.shards.examples_at(self.shards.seed, count, position, 1)
+        (shard,) = examples_at(self.shards.seed, count, position, 1)
         self.cursor = Cursor(self.shards, shard, visit // count, mark, self.mark_every)
 
     def take(self, count: int) -> list[Any]:
@@ -103,15 +105,15 @@ class Lane:
             if part:
                 last_filled = turn
             if isinstance(self.shards, OneShot):
-                raise SystemExit(
-                    f"error: {self.shards.title} has ended after {self.cursor.taken:,} examples, and a generator "
+                fail(
+                    f"{self.shards.title} has ended after {self.cursor.taken:,} examples, and a generator "
                     "cannot start again; return an object whose __iter__ makes the generator, or lower --steps"
                 )
             if turn - last_filled > 2 * self.shards.count:  # by then the lane has met every shard
-                raise SystemExit(f"error: {self.shards.title} gives no more examples; let its __iter__ start it afresh")
+                fail(f"{self.shards.title} gives no more examples; let its __iter__ start it afresh")
             turn += 1
             self.open(turn, START)
-        self.place = Place(turn, self.cursor.taken, first_epoch, checksum(items[-1]), self.cursor.mark)
+        self.place = Place(turn, self.cursor.taken, first_epoch, digest(items[-1]), self.cursor.mark)
         return items
 
     def skip(self, count: int, on_progress: Callable[[], None] = lambda: None) -> None:
@@ -135,4 +137,4 @@ class Lane:
             if not items:
                 return False
             on_progress()
-        return not (repeats and items) or checksum(items[-1]) == self.place.checksum
+        return not (repeats and items) or digest(items[-1]) == self.place.checksum

@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from plumbing.data.streams.shards import MOST_PIECES, OneShot, OwnShards, Shards, has_state
+from plumbing.messages import fail
 
 # Each shard would skip or take a share, and not the first examples; or the first shards might never end.
 CUTS = ("SkipExamplesIterable", "TakeExamplesIterable")
@@ -39,9 +40,7 @@ class HuggingFaceShards(Shards):
     def inspect(self) -> None:
         steps = steps_of(self.dataset._ex_iterable)
         if any(is_unseeded(getattr(step, "generator", None)) for step in steps):
-            raise SystemExit(
-                f"error: {self.title} has another order in each job; give its shuffle() or interleave_datasets() a seed"
-            )
+            fail(f"{self.title} has another order in each job; give its shuffle() or interleave_datasets() a seed")
         self.has_buffer = "BufferShuffledExamplesIterable" in map(name_of, steps)
         self.counts_examples = any(map(counts_examples, steps))  # it would count from 0 in each shard
         is_mixture = any(hasattr(step, "stopping_strategy") for step in steps)  # each shard would stop by itself

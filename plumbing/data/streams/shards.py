@@ -2,11 +2,13 @@
 
 import copy
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-SETUP, LOADING = -1, 0  # a number and a stream of train.py's seed_all
+from plumbing.messages import fail
+from plumbing.seeds import LOADING, SETUP, seed_all
+
 MOST_PIECES = 64  # of a stream that does not say how many shards it has
 
 
@@ -21,8 +23,6 @@ class Shards:
     dataset: Any
     split: str
     seed: int
-    seed_all: Callable[[int, int, int], None]
-    examples_at: Callable[[int, int, int, int], list[int]]  # train.py's shuffle, which orders the shards
     block: int  # examples that are read under one seed
     count = 1
     has_buffer = False  # for shuffling, which is known to be left out of its state
@@ -52,7 +52,7 @@ class Shards:
         return self.title if self.count == 1 else f"shard {index} of {self.count} of {self.title}"
 
     def seed_for(self, number: int) -> None:
-        self.seed_all(self.seed, number, LOADING)
+        seed_all(self.seed, number, LOADING, "cpu")
 
     def open(self, index: int, epoch: int) -> Any:
         """A stream of its own, at its start."""
@@ -95,7 +95,7 @@ class OwnShards(Shards):
     def pick(self, index: int, epoch: int) -> Any:
         piece = super().pick(index, epoch).shard(self.count, index)
         if piece is None:
-            raise SystemExit(f"error: shard() of {self.title} returned None; let it return the stream of that shard")
+            fail(f"shard() of {self.title} returned None; let it return the stream of that shard")
         return piece
 
 
@@ -104,8 +104,8 @@ class OneShot(Shards):
 
     def inspect(self) -> None:
         if not self.is_training:
-            raise SystemExit(
-                f"error: {self.title} is a generator, which can be read only once; "
+            fail(
+                f"{self.title} is a generator, which can be read only once; "
                 "return a list, or an object with an __iter__"
             )
         self.head: list[Any] = []

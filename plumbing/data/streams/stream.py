@@ -10,13 +10,16 @@ from typing import Any
 
 import torch.distributed as dist
 
+from plumbing.data.sources import MicroBatch, Reading, deliver
 from plumbing.data.streams.checks import examine, is_same_everywhere
 from plumbing.data.streams.cursor import START, Cursor, first_examples
 from plumbing.data.streams.lanes import Lane, Place, count_lanes
 from plumbing.data.streams.libraries import kind_of
 from plumbing.data.streams.plan import Plan
-from plumbing.data.streams.shards import MOST_PIECES, SETUP, OneShot
+from plumbing.data.streams.shards import MOST_PIECES, OneShot
 from plumbing.data.streams.workers import Worker
+from plumbing.messages import fail, say
+from plumbing.seeds import SETUP
 
 # Of the order. In 1, the lanes did not take turns at a short micro-batch, and fewer streams were split.
 # In 2, --epochs was read in lanes too.
@@ -30,36 +33,27 @@ class Stream:
 
     def __init__(
         self,
+        cfg: Reading,
         dataset: Any,
         split: str,
-        *,
         collate: Callable[[list[Any]], Any],
-        seed: int,
-        seed_all: Callable[[int, int, int], None],
-        examples_at: Callable[[int, int, int, int], list[int]],
-        deliver: Callable[[Any, int, int], Any],
-        start_worker: Callable[[int], None],
         on_progress: Callable[[], None],
-        batch_size: int,
-        micro_batch_size: int,
-        workers: int,
-        whole_epochs: bool,
     ) -> None:
+        batch_size, micro_batch_size = cfg.batch_size, cfg.micro_batch_size
         block = min(micro_batch_size, LARGEST_BLOCK)
-        self.shards = shards = kind_of(dataset)(dataset, split, seed, seed_all, examples_at, block)
+        self.shards = shards = kind_of(dataset)(dataset, split, cfg.seed, block)
         if hasattr(dataset, "set_step"):
-            raise SystemExit(
-                f"error: {shards.title} is read ahead of the steps, so its set_step cannot be called; "
+            fail(
+                f"{shards.title} is read ahead of the steps, so its set_step cannot be called; "
                 "remove it, or use an indexed dataset"
             )
+        self.cfg = cfg
         self.split = split
         self.collate = collate
-        self.deliver = deliver
-        self.start_worker = start_worker
         self.on_progress = on_progress
         self.micro_batch_size = micro_batch_size
-        self.whole_epochs = whole_epochs
-        self.workers = 0 if isinstance(shards, OneShot) else workers  # a fork would lack a generator's threads
+        self.whole_epochs = bool(cfg.epochs)
+        self.workers = 0 if isinstance(shards, OneShot) else cfg.workers  # a fork would lack a generator's threads
         self.rank, self.ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
 
         self.traits = self.where_it_is_read(partial(examine, shards))
@@ -69,8 +63,8 @@ class Stream:
             shards.is_head_whole = True
         ranks = self.from_every_rank(self.traits)
         if not is_same_everywhere(shards, ranks):
-            raise SystemExit(
-                f"error: {shards.title} differs between the processes; build the same one on each, "
+            fail(
+                f"{shards.title} differs between the processes; build the same one on each, "
                 "with a seed for any shuffle, and do not split it by rank: that is done for you"
             )
         self.repeats = all(None not in traits.columns for traits in ranks)  # or it has randomness of its own
@@ -79,7 +73,7 @@ class Stream:
         # Several lanes would not end an epoch together, unless the shards were of one length.
         cuts = -(-batch_size // micro_batch_size)
         has_short_cut = cuts > 1 and batch_size % micro_batch_size > 0
-        lanes = 1 if whole_epochs else count_lanes(shards.count, cuts, has_short_cut)
+        lanes = 1 if self.whole_epochs else count_lanes(shards.count, cuts, has_short_cut)
         self.version = VERSION
         self.places = [Place()] * lanes  # after the micro-batches that were trained on, as far as this rank knows
         self.behind: Counter[int] = Counter()  # in each lane, the examples that other ranks have taken since
@@ -91,7 +85,7 @@ class Stream:
 
     # Training
 
-    def take(self, step: int, batch_size: int) -> list[Any]:
+    def take(self, step: int, batch_size: int) -> list[MicroBatch]:
         """This rank's micro-batches of the next global batch."""
         requests = self.fill(batch_size).step_at(self.micro_batches)
         began = time.perf_counter()
@@ -101,7 +95,7 @@ class Stream:
             if request.reader is not None:
                 batch, self.places[request.lane] = self.ready.pop(0)
                 self.behind[request.lane] = 0
-                micro_batches.append(self.deliver(batch, request.size, request.number))
+                micro_batches.append(deliver(self.cfg.device, self.split, batch, request.size, request.number))
         self.examples += batch_size
         self.micro_batches = requests[-1].number + 1
         self.waited += time.perf_counter() - began
@@ -120,8 +114,8 @@ class Stream:
 
     def start(self, batch_size: int) -> Plan:
         if self.plan and isinstance(self.shards, OneShot):
-            raise SystemExit(
-                f"error: {self.shards.title} is a generator, which cannot go back when the batch size changes; "
+            fail(
+                f"{self.shards.title} is a generator, which cannot go back when the batch size changes; "
                 "return an object whose __iter__ makes the generator"
             )
         self.close()
@@ -184,11 +178,11 @@ class Stream:
         if version == 1:
             shards.split_as_version_1(saved["shards"])
         if saved["shards"] != shards.count:
-            self.say(f"{shards.title} had {saved['shards']} shards and now has {shards.count}, so it starts afresh")
+            say(f"{shards.title} had {saved['shards']} shards and now has {shards.count}, so it starts afresh")
             return
         if self.whole_epochs and len(saved["lanes"]) > 1 and version == VERSION:
-            raise SystemExit(
-                f"error: this run began without --epochs, and the shards of {shards.title} are at different places; "
+            fail(
+                f"this run began without --epochs, and the shards of {shards.title} are at different places; "
                 "go on with --steps, or start a new run with --init-from"
             )
         self.version, shards.block = version, saved["block"]
@@ -196,11 +190,11 @@ class Stream:
         self.behind.clear()
         way = sum(place.taken - place.mark.examples for place in self.places)
         if way > LONG_WAY:
-            self.say(f"{shards.title} reads {way:,} examples again to reach its place")
+            say(f"{shards.title} reads {way:,} examples again to reach its place")
 
     # Validation and samples
 
-    def read_once(self) -> Iterator[Any]:
+    def read_once(self) -> Iterator[MicroBatch]:
         """This rank's share of one pass. A micro-batch holds examples of one shard, so it is the same on any rank."""
         shards = self.shards.for_lanes(MOST_PIECES)
         # Ranks can take turns at one shard only if they all see the same examples in it.
@@ -224,12 +218,11 @@ class Stream:
         self.feed = self.in_turn(read_shards, workers, cycle(range(workers)))  # one order, so that sums round alike
         with closing(self.feed) as feed:
             for batch, size, number in feed:
-                yield self.deliver(batch, size, number)
+                yield deliver(self.cfg.device, self.split, batch, size, number)
 
-    def look(self, counts: list[int], seed: int, spread: bool = False) -> list[Any]:
+    def look(self, counts: list[int], spread: bool = False) -> list[Any]:
         """For each count, a batch of so many first examples; with `spread`, a list of batches of one."""
         shards = self.shards.for_lanes(self.shards.count)
-        shards.seed = seed
         if spread and isinstance(shards, OneShot):  # it has no fresh start
             return [[] for _ in counts]
         if spread:
@@ -258,7 +251,7 @@ class Stream:
         with ExitStack() as stack:
             running = {}
             for reader in range(workers):
-                running[reader] = Worker(partial(work, reader), ahead + 1, self.start_worker, self.shards.title)
+                running[reader] = Worker(partial(work, reader), ahead + 1, self.shards.title)
                 stack.callback(running[reader].close)
             for reader in turns:
                 item = running[reader].receive(self.on_progress) if reader in running else None
@@ -284,7 +277,3 @@ class Stream:
         if self.ranks > 1:
             dist.all_gather_object(values, value)
         return values
-
-    def say(self, news: str) -> None:
-        if self.rank == 0:
-            print(news, flush=True)

@@ -14,6 +14,9 @@ from typing import Any
 
 import torch
 
+from plumbing.data.workers import start_worker
+from plumbing.messages import fail
+
 FORK = multiprocessing.get_context("fork")  # a stream and a collate function need not pickle
 PROGRESS = b""  # in place of an item: the worker is on its way to its place, and has not hung
 Work = Callable[[Callable[[], None]], Iterator[Any]]  # it is given a function to call at each bit of such progress
@@ -22,16 +25,16 @@ Work = Callable[[Callable[[], None]], Iterator[Any]]  # it is given a function t
 class Worker:
     """What `work` yields, made up to `ahead` items early in another process."""
 
-    def __init__(self, work: Work, ahead: int, start_worker: Callable[[int], None], title: str) -> None:
+    def __init__(self, work: Work, ahead: int, title: str) -> None:
         self.title = title
         self.results = FORK.Queue()
         self.room = FORK.Semaphore(ahead)
-        self.process = FORK.Process(target=self.serve, args=(work, start_worker), daemon=True)
+        self.process = FORK.Process(target=self.serve, args=(work,), daemon=True)
         multiprocessing.util.get_temp_dir()  # or the worker would make its own, and leave it behind when killed
         atexit.register(self.close)  # at exit, Python would send a SIGTERM that is ignored, and wait for ever
         self.process.start()
 
-    def serve(self, work: Work, start_worker: Callable[[int], None]) -> None:
+    def serve(self, work: Work) -> None:
         start_worker(0)
         torch.set_num_threads(1)
         watcher = threading.Thread(target=end_with_parent, daemon=True)
@@ -67,8 +70,8 @@ class Worker:
                 if isinstance(item, BaseException):
                     raise item
                 return item
-        raise SystemExit(
-            f"error: a worker of {self.title} has ended with code {self.process.exitcode}; "
+        fail(
+            f"a worker of {self.title} has ended with code {self.process.exitcode}; "
             "if memory ran out, use fewer --workers, and else --workers 0 may show more"
         )
 

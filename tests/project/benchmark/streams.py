@@ -1,8 +1,6 @@
 """What a batch of a stream costs, beside a plain DataLoader with as many workers, and how much memory it takes.
 
-python tests/project/benchmark/streams.py [rounds [CHECKOUT]]
-
-Given a checkout of 7640707, it measures the speed of that release instead.
+python tests/project/benchmark/streams.py [rounds]
 """
 
 import io
@@ -15,9 +13,9 @@ import sys
 import tarfile
 import tempfile
 import time
-from functools import partial
 from itertools import islice
 from pathlib import Path
+from types import SimpleNamespace
 
 import datasets
 import numpy as np
@@ -25,10 +23,9 @@ import pyarrow.parquet
 import torch
 import webdataset
 
-RELEASE = sys.argv[2:] if len(sys.argv) == 3 else []
-sys.path.insert(0, RELEASE[0] if RELEASE else str(Path(__file__).resolve().parents[3]))
+sys.path.insert(0, str(Path(__file__).resolve().parents[3]))
 
-from plumbing.data import streams  # noqa: E402
+from plumbing.data import streams
 
 KINDS = ("jsonl", "parquet", "tar")
 BATCH, SHARDS, DOCUMENTS, LETTERS = 32, 16, 2048, 1024
@@ -77,12 +74,8 @@ def collate(items):
 
 
 def ours(dataset, workers, batches):
-    import train
-
-    hooks = {"seed_all": partial(train.seed_all, device="cpu"), "examples_at": train.examples_at}
-    hooks |= {"deliver": lambda *micro: micro, "start_worker": train.start_worker, "on_progress": lambda: None}
-    sizes = {"batch_size": BATCH, "micro_batch_size": BATCH, "workers": workers}
-    stream = streams.Stream(dataset, "train", collate=collate, seed=0, whole_epochs=False, **hooks, **sizes)
+    cfg = SimpleNamespace(seed=0, epochs=0, batch_size=BATCH, micro_batch_size=BATCH, workers=workers, device="cpu")
+    stream = streams.Stream(cfg, dataset, "train", collate, on_progress=lambda: None)
     start = stream.state_dict()
 
     def read():
@@ -91,20 +84,6 @@ def ours(dataset, workers, batches):
             stream.read_ahead(step, BATCH)
             stream.take(step + 1, BATCH)
         stream.close()
-
-    return read
-
-
-def released(dataset, workers, batches):
-    from plumbing.data.sources import Loaded, Loading
-
-    stream = streams.TrainingStream(dataset, Loading(0, BATCH, BATCH, collate, workers, pin=False, ahead=1))
-
-    def read():
-        for loaded in stream.read(0, 0, batches):
-            if isinstance(loaded, Loaded):
-                stream.trained_on(loaded)
-        stream.places.clear()
 
     return read
 
@@ -132,7 +111,7 @@ def timed(read):
 def speed(folder, kind, workers, rounds):
     """Whole epochs, in turns, with the start of the workers and the opening of each shard."""
     batches = SHARDS * DOCUMENTS // BATCH
-    readers = [make(open_stream(folder, kind), workers, batches) for make in (released if RELEASE else ours, plain)]
+    readers = [make(open_stream(folder, kind), workers, batches) for make in (ours, plain)]
     seconds = np.array([[timed(read) for read in readers] for _ in range(rounds + 1)])[1:]
     words = [f"{kind:8} {workers} workers"]
     for clock, name in enumerate(["wall", "processor"]):
@@ -158,7 +137,7 @@ def main(scratch, rounds):
         for workers in (0, 2):
             speed(base, kind, workers, rounds)
 
-    for shards, documents in [] if RELEASE else SIZES:
+    for shards, documents in SIZES:
         kinds = KINDS if documents < 10**5 else KINDS[:2]  # so long a tar takes minutes
         folder = write_shards(scratch / f"{shards}x{documents}", shards, documents, kinds)
         peaks = [f"{kind} {peak_mib(folder, kind, shards * documents // BATCH):.0f} MiB" for kind in kinds]

@@ -1,4 +1,4 @@
-"""examples/grpo against a plain loop, which takes only the order of the prompts and the seeds from train.py."""
+"""examples/grpo against a plain loop, which takes only the order of the prompts and the seeds from the template."""
 
 import sys
 
@@ -6,6 +6,8 @@ import pytest
 import torch
 
 from harness import BARE, ROOT, assert_same_run, import_file
+from plumbing.data.order import examples_at
+from plumbing.seeds import FORWARD, SETUP, seed_all
 
 GRPO = ROOT / "examples/grpo"
 STEPS, PROMPTS, WIDTH, RATE, CLIP = 16, 3, 8, 0.02, 0.02
@@ -13,18 +15,18 @@ FLAGS = f"--steps {STEPS} --batch-size {PROMPTS} --micro-batch-size 1 --group-si
 FLAGS += f" --lr {RATE} --warmup-steps 0 --decay-fraction 0 --max-grad-norm 0 --log-every 1 --save-every 8"
 
 
-def plain_loop(train):
+def plain_loop():
     """Returns the policy, and for each step its mean reward and the places of the groups that it kept."""
     data, model = (import_file(GRPO / name) for name in ("data.py", "model.py"))
     dataset, _, info = data.build_datasets(data.DataConfig())
-    train.seed_all(0, train.SETUP, train.FORWARD, "cpu")
+    seed_all(0, SETUP, FORWARD, "cpu")
     policy = model.build_model(model.ModelConfig(WIDTH), info)
     optimizer = torch.optim.AdamW(policy.parameters(), RATE, weight_decay=0.01)
     mean_rewards, kept = [], []
     for first in range(0, STEPS * PROMPTS, PROMPTS):
         groups, earned = {}, []
-        for place, index in enumerate(train.examples_at(0, len(dataset), first, PROMPTS)):
-            train.seed_all(0, first + place, train.FORWARD, "cpu")
+        for place, index in enumerate(examples_at(0, len(dataset), first, PROMPTS)):
+            seed_all(0, first + place, FORWARD, "cpu")
             prompts = dataset[index].expand(2, -1)
             answers = policy.answer(prompts)
             rewards = (answers == torch.tensor(sorted(dataset[index].tolist()))).float().mean(1, keepdim=True)
@@ -47,8 +49,8 @@ def plain_loop(train):
 
 
 @pytest.mark.parametrize("processes", [0, 2])
-def test_it_is_the_plain_loop_and_resumes_exactly(fork, train, processes):
-    policy, mean_rewards, kept = plain_loop(train)
+def test_it_is_the_plain_loop_and_resumes_exactly(fork, processes):
+    policy, mean_rewards, kept = plain_loop()
     # Rank 1 has place 1, and rank 0 the others: either is left with no group, and so are both.
     assert {1} in kept and {0, 2} in kept and set() in kept[1:]
 

@@ -5,11 +5,11 @@ import json
 import os
 import random
 import zlib
-from collections import Counter, namedtuple
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import count
 from pathlib import Path
 from types import SimpleNamespace
@@ -26,13 +26,10 @@ data = import_file(TESTS / "streams/data.py")
 data.need = pytest.importorskip
 RELEASED = TESTS / "streams/released"
 KINDS = [kind for kind in data.KINDS if kind not in ("endless", "list")]
-OF_TRAIN_PY = {}
-Micro = namedtuple("Micro", "batch size number")
 
 
 @pytest.fixture(autouse=True)
-def set_up(monkeypatch, train):
-    OF_TRAIN_PY.update(seed_all=partial(train.seed_all, device="cpu"), examples_at=train.examples_at)
+def set_up(monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("HF_HUB_DISABLE_TELEMETRY", "1")
 
@@ -56,10 +53,11 @@ def collate(items):
     return [(item["number"], item.get("noise"), random.random()) for item in items]
 
 
-def open_stream(dataset, split="train", **settings):
-    defaults = {"collate": collate, "seed": 0, "deliver": Micro, "whole_epochs": False}
-    defaults |= {"start_worker": lambda _: None, "on_progress": lambda: None} | OF_TRAIN_PY
-    return Stream(dataset, split, **defaults | {"batch_size": 12, "micro_batch_size": 6, "workers": 0} | settings)
+def open_stream(dataset, split="train", collate=collate, on_progress=lambda: None, whole_epochs=False, **settings):
+    defaults = {"seed": 0, "batch_size": 12, "micro_batch_size": 6, "workers": 0, "device": "cpu"}
+    return Stream(
+        SimpleNamespace(epochs=int(whole_epochs), **defaults | settings), dataset, split, collate, on_progress
+    )
 
 
 def play_ranks(ranks):
@@ -101,7 +99,7 @@ def train(build, steps, after=None, ranks=1, **settings):
             random.seed()  # what was drawn before must not matter
             with closing(open_stream(build(), **settings)) as stream:
                 if not settings.get("workers"):
-                    stream.look([3 + 20 * rank], 0)
+                    stream.look([3 + 20 * rank])
                 if after.state:
                     stream.load_state_dict(after.state)
                 for size in sizes:
@@ -215,11 +213,11 @@ def test_a_batch_that_grows_neither_repeats_nor_skips(kind, workers, shards):
 
 def test_a_look_gives_the_first_examples_and_a_fingerprint_holds_at_any_micro_batch_size(shards):
     build = builder("plain", shards)
-    assert numbers(open_stream(build(), workers=1).look([2, 3], 0)) == [0, 1, 0, 1, 2]
-    assert open_stream(data.Bare([]), "val").look([2], 0) == [None]
-    once, again = open_stream(build(), "val").look([9, 9], 0, spread=True)
+    assert numbers(open_stream(build(), workers=1).look([2, 3])) == [0, 1, 0, 1, 2]
+    assert open_stream(data.Bare([]), "val").look([2]) == [None]
+    once, again = open_stream(build(), "val").look([9, 9], spread=True)
     assert numbers(once) == list(range(9)) and len(once) == 9
-    assert [once] == [again] == open_stream(build(), "val", micro_batch_size=4, seed=1).look([9], 0, spread=True)
+    assert [once] == [again] == open_stream(build(), "val", micro_batch_size=4).look([9], spread=True)
 
 
 # What a resume costs
@@ -650,7 +648,7 @@ def test_a_look_takes_nothing_from_a_generator():
     stream = open_stream(({"number": number} for number in range(200)), workers=1)
     seen = []
     for step in range(10):
-        assert numbers(stream.look([8, 150], 0))[:16] == 2 * list(range(8))
+        assert numbers(stream.look([8, 150]))[:16] == 2 * list(range(8))
         seen += numbers(micro.batch for micro in stream.take(step, 12))
     assert seen == list(range(120))
     with pytest.raises(SystemExit, match="cannot go back when the batch size changes"):

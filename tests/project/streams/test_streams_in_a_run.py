@@ -130,9 +130,3 @@ def test_processes_that_split_the_stream_themselves_are_refused(fork):
     split = 'return Bare(files("train", "jsonl")[int(os.environ["RANK"]) :: 2]), val'
     prepared(fork).edit("data.py", 'return KINDS[config.kind]("train"), val', split)
     assert "do not split it by rank" in fork.refusal(SHORT, 2)
-
-
-def test_a_fork_may_delete_the_streams(fork):
-    shutil.rmtree(fork.folder / "plumbing/data/streams")
-    fork.train("--steps 2")
-    assert "plumbing/data/streams" in prepared(fork).refusal("--out-dir other")

@@ -6,12 +6,12 @@ import math
 import zipfile
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import safetensors.torch
 import torch
 
-Record = dict[str, Any]
+from log_utils import Record
+
 UNKNOWN_UNIT = 64  # for files that do not hold it: a scale that is too low grows back, and one too high skips steps
 
 

@@ -1,17 +1,13 @@
 """--save-frozen=false: checkpoints that hold a digest in the place of each frozen weight."""
 
 import copy
-import zlib
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-Record = dict[str, Any]
-
-
-def digest(weight: Tensor) -> int:
-    return zlib.crc32(weight.detach().cpu().flatten().contiguous().view(torch.uint8).numpy().data)
+from log_utils import Record
+from plumbing.digests import digest
+from plumbing.messages import fail
 
 
 def holders_of(name: str, state: Record) -> list[str]:
@@ -29,7 +25,7 @@ class Frozen:
         for name, part in state.items():
             weights = part.state_dict(keep_vars=True) if isinstance(part, nn.Module) else {}
             frozen = {key: w for key, w in weights.items() if type(w) is nn.Parameter and not w.requires_grad}
-            self.built[name] = {key: digest(w) for key, w in frozen.items() if w.layout == torch.strided}
+            self.built[name] = {key: digest(w.detach()) for key, w in frozen.items() if w.layout == torch.strided}
 
     def leave_out(self, content: Record) -> None:
         for name, built in self.built.items():
@@ -47,8 +43,8 @@ def with_frozen(weights: Record, module: nn.Module, digests: dict[str, int], sou
     built = module.state_dict()
     for key, wanted in digests.items():
         if key not in built or digest(built[key]) != wanted:
-            raise SystemExit(
-                f"error: {source} was saved without the frozen {key}, which build_model now gives otherwise; bring "
+            fail(
+                f"{source} was saved without the frozen {key}, which build_model now gives otherwise; bring "
                 "back the code, --seed and files that its run began with, and keep first_weights.pt beside it"
             )
     whole = copy.copy(weights)

@@ -1,15 +1,22 @@
 """torchrun --max-restarts on several nodes, whose counts of restarts may differ."""
 
+import os
 import time
 import uuid
 from datetime import timedelta
 
 import torch.distributed as dist
 
+from plumbing.ranks import RANK, WORLD_SIZE
 
-def name_attempt(store: dist.Store, rank: int, world_size: int, limit: timedelta) -> str:
+
+def may_restart() -> bool:
+    return os.environ.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0"
+
+
+def name_attempt(store: dist.Store, limit: timedelta) -> str:
     """A new name that all ranks share: each takes a ticket, and the living rank 0 answers it."""
-    if rank > 0:
+    if RANK > 0:
         ticket = store.add("tickets", 1)
         name = store.get(f"ticket/{ticket}").decode()
         store.add(name, 1)
@@ -17,7 +24,7 @@ def name_attempt(store: dist.Store, rank: int, world_size: int, limit: timedelta
     name = uuid.uuid4().hex
     answered = 0
     deadline = time.monotonic() + limit.total_seconds()
-    while store.add(name, 0) < world_size - 1 and time.monotonic() < deadline:
+    while store.add(name, 0) < WORLD_SIZE - 1 and time.monotonic() < deadline:
         while answered < store.add("tickets", 0):
             answered += 1
             store.set(f"ticket/{answered}", name)

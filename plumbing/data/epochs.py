@@ -2,28 +2,28 @@
 
 import itertools
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 
-EPOCH = 2**31 + 2**30  # the stream of seeds for set_epoch, beside train.py's
+from plumbing.data.indexed import fetch, parts_of
+from plumbing.messages import fail
+from plumbing.seeds import EPOCH, seed_all
 
-Fetch = Callable[[Any, Sequence[int]], list[Any]]
-SeedAll = Callable[[int, int], None]
 
-
-def with_hooks(parts: dict[str, list[Any]], fetch: Fetch, seed_all: SeedAll) -> dict[str, Any]:
-    """Takes each split's dataset, followed by those inside it. Returns a stand-in for each."""
+def with_hooks(datasets: dict[str, Any], seed: int) -> dict[str, Any]:
+    """Takes each split's dataset. If any has a hook, also inside torch's wrappers, it returns a stand-in for each."""
+    parts = {split: parts_of(dataset) for split, dataset in datasets.items()}
+    if not any(with_method(inner, "set_epoch") or with_method(inner, "set_step") for inner in parts.values()):
+        return datasets
     stepped = {id(dataset) for dataset in with_method(parts.get("train", []), "set_step")}
-    for split, datasets in parts.items():
-        if split != "train" and stepped & set(map(id, datasets)):
-            raise SystemExit(
-                f"error: the {split} set shares a dataset that has set_step with training; give it its own"
-            )
+    for split, inner in parts.items():
+        if split != "train" and stepped & set(map(id, inner)):
+            fail(f"the {split} set shares a dataset that has set_step with training; give it its own")
     told: dict[int, int] = {}
-    return {split: Hooked(datasets, fetch, seed_all, told) for split, datasets in parts.items()}
+    return {split: Hooked(inner, seed, told) for split, inner in parts.items()}
 
 
 def with_method(datasets: list[Any], name: str) -> list[Any]:
@@ -34,13 +34,11 @@ def with_method(datasets: list[Any], name: str) -> list[Any]:
 
 
 class Hooked:
-    def __init__(self, datasets: list[Any], fetch: Fetch, seed_all: SeedAll, told: dict[int, int]) -> None:
+    def __init__(self, datasets: list[Any], seed: int, told: dict[int, int]) -> None:
         self.dataset = datasets[0]
         self.with_epoch = with_method(datasets, "set_epoch")
         self.with_step = with_method(datasets, "set_step")
-        self.follows_the_step = bool(self.with_step)
-        self.fetch = fetch
-        self.seed_all = seed_all
+        self.seed = seed
         self.told = told  # each dataset's epoch, by its id; the splits may share a dataset
 
     def __len__(self) -> int:
@@ -50,7 +48,7 @@ class Hooked:
         """`position` counts the training examples before these. Without it, they are read as in epoch 0."""
         if position is None:
             self.set_epoch([dataset for dataset in self.with_epoch if id(dataset) in self.told], 0)
-            return self.fetch(self.dataset, indices)
+            return fetch(self.dataset, indices)
         length = len(self)
         for dataset in self.with_step:
             dataset.set_step(step)
@@ -58,8 +56,8 @@ class Hooked:
         for epoch, pairs in itertools.groupby(enumerate(indices, position), lambda pair: pair[0] // length):
             self.set_epoch(self.with_epoch, epoch)
             if len(self) != length:
-                raise SystemExit("error: set_epoch or set_step has changed the training set's length; keep it fixed")
-            items += self.fetch(self.dataset, [index for _, index in pairs])
+                fail("set_epoch or set_step has changed the training set's length; keep it fixed")
+            items += fetch(self.dataset, [index for _, index in pairs])
         return items
 
     def set_epoch(self, datasets: list[Any], epoch: int) -> None:
@@ -68,7 +66,7 @@ class Hooked:
             if self.told.get(id(dataset)) != epoch:
                 self.told[id(dataset)] = epoch
                 of_random, of_numpy, of_torch = random.getstate(), np.random.get_state(), torch.get_rng_state()
-                self.seed_all(epoch, EPOCH)
+                seed_all(self.seed, epoch, EPOCH, "cpu")
                 dataset.set_epoch(epoch)
                 random.setstate(of_random)
                 np.random.set_state(of_numpy)

@@ -1,15 +1,19 @@
 """Models whose trained weights are built in 16 bits, in which small updates and late micro-batches would round away."""
 
-from collections.abc import Callable
+from typing import Any
 
-import torch
 from torch import nn
 
-AMP_OF = {torch.bfloat16: "bf16", torch.float16: "fp16"}
+from plumbing.messages import say
+from plumbing.tensors import HALF_TYPES
+
+AMP_OF = {dtype: name for name, dtype in HALF_TYPES.items()}
 
 
-def widen(model: nn.Module, amp: str, say: Callable[[str], None]) -> str:
+def widen_half_weights(model: nn.Module, amp: str) -> Any:
     """Casts the trained layers to float32, and returns the AMP to use. Large frozen layers stay as they are."""
+    if not any(parameter.requires_grad and parameter.dtype in AMP_OF for parameter in model.parameters()):
+        return amp
     say("the trained 16-bit weights are now float32; if the model's inputs are 16-bit, pass --amp bf16")
     for module in model.modules():
         own = list(module.parameters(recurse=False))

@@ -1,4 +1,4 @@
-"""Enough to know an example again, and cheap enough for every micro-batch. Checkpoints hold these numbers."""
+"""Enough to know an example or a weight again in another job. Checkpoints hold these numbers, so they cannot change."""
 
 import dataclasses
 import zlib
@@ -12,12 +12,12 @@ import torch
 ADDRESSES = ("__url__", "__local_path__")  # WebDataset's; a folder that has moved holds the same data
 
 
-def checksum(item: Any) -> int:
+def digest(item: Any) -> int:
     if isinstance(item, str):
         return zlib.crc32(item.encode(errors="replace"))
     if not isinstance(item, (Mapping, list, tuple)):
         return zlib.crc32(content_of(item))
-    return zlib.crc32(b"".join(checksum(field).to_bytes(4) for field in fields_of(item)))
+    return zlib.crc32(b"".join(digest(field).to_bytes(4) for field in fields_of(item)))
 
 
 def fields_of(item: Any) -> list[Any]:
