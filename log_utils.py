@@ -17,6 +17,7 @@ import sys
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from contextvars import ContextVar, copy_context
 from fnmatch import fnmatchcase
 from functools import reduce
 from itertools import chain, pairwise
@@ -28,6 +29,7 @@ Transform = Callable[[Record], Record]
 Sink = Callable[[Record], Any]
 Folder = os.PathLike[str] | str
 METRICS_FILE = "metrics.jsonl"
+_is_in_a_sink = ContextVar("is_in_a_sink", default=False)
 
 
 def accum_log(log: Record, new: Mapping[str, Any]) -> Record:
@@ -43,6 +45,8 @@ def accum_log(log: Record, new: Mapping[str, Any]) -> Record:
 
 def reduce_log(log: Mapping[str, Any]) -> Record:
     """Combines every rank's log into floats and histograms. A collective: all ranks must call it, so no sink may."""
+    if _is_in_a_sink.get():
+        raise RuntimeError("reduce_log is a collective, and only rank 0 runs a sink; call log_fn(reduce_log(log))")
     rank_logs = _all_gather({key: _for_other_ranks(key, value) for key, value in log.items() if value is not None})
     total: Record = {}
     for rank_log in rank_logs:
@@ -65,8 +69,10 @@ def make_log_fn(*sinks: Sink) -> Callable[[Record], None]:
 
     def log_fn(record: Record) -> None:
         if global_rank() == 0:
+            context = copy_context()
+            context.run(_is_in_a_sink.set, True)
             for sink in sinks:
-                sink(_map_leaves(lambda value: value, record))
+                context.run(sink, _map_leaves(lambda value: value, record))
 
     return log_fn
 
@@ -263,7 +269,7 @@ def jsonl_sink(run_dir: Folder) -> Sink:
     """A sink that appends to the run's metrics.jsonl, with null for numbers that are not finite."""
 
     def append(record: Record) -> None:
-        with_nans = json.dumps(record, default=_to_json)
+        with_nans = json.dumps(dict(record), default=_to_json)  # dict(), or a sink before this one would give null
         line = json.dumps(json.loads(with_nans, parse_constant=lambda _: None))
         Path(run_dir).mkdir(parents=True, exist_ok=True)
         with Path(run_dir, METRICS_FILE).open("ab") as file:  # closing makes the line visible to other NFS clients
@@ -285,7 +291,8 @@ def parse_record(line: bytes) -> Record:
     with suppress(ValueError, RecursionError):
         record = json.loads(line)
         is_whole = line.endswith(b"\n") and isinstance(record, dict) and type(record.get("step")) is int
-        if is_whole and _depth(record) <= 32:
+        is_flat = line.count(b"{") + line.count(b"[") <= 32  # which spares most lines the slow look
+        if is_whole and (is_flat or _depth(record) <= 32):
             return record
     return {}
 
@@ -333,16 +340,19 @@ def read_sample(run_dir: Folder, name: Any, read: Callable[[Path], Any]) -> Any:
 # Secrets
 
 HIDDEN = "<hidden>"
-_CREDENTIAL = (  # how the name of one ends; pad_token and prompt_key are none
-    r"(?:(?<![a-z0-9][_-])(?<![a-z0-9])token"
-    r"|(?:hf|huggingface|hub|gitlab|api|auth|access|bearer|refresh|session)[_-]?token"
+_CREDENTIAL = (  # how the name of one ends
+    r"(?:(?:hf|huggingface|hub|gitlab|api|auth|access|bearer|refresh|session)[_-]?token"
     r"|(?:api|access|secret|private|wandb)[_-]?key|secret|password|passwd)"
 )
+_DOUBTFUL = r"(?:token|key)"  # slack_token is one and pad_token is none, so the value must look random too
+_RANDOM = r"(?=[\w.:+=-]*?(?:(?=[a-z]*\d)[a-z\d]{12}|[a-z]{24}))"
+_ASSIGNED = r"(?:=|['\"]: ?['\"])"
 _SECRETS_IN_TEXT = [  # each follows its pattern's group
     r"(://[^/\s:@]*:)(?!\d+/)[^\s@]++[^\s/]*(?=@)",  # ://user:SECRET@host
     r"(https?://)(?:[^/\s:@]+|[\w-]{20,}:[^/\s@]*)(?=@)",  # https://SECRET@host
     r"([?&](?:key|sig|[\w-]*(?:token|signature))=)[^&\s'\"]+",  # ?signature=SECRET
-    rf"({_CREDENTIAL}(?:=|['\"]: ?['\"]))[^&\s'\"]+",  # password=SECRET, or 'password': 'SECRET'
+    # password=SECRET, or 'password': 'SECRET', but not a folder of a path
+    rf"((?<![\w./-])[\w.-]*?(?:{_CREDENTIAL}{_ASSIGNED}|{_DOUBTFUL}{_ASSIGNED}{_RANDOM}))[^&\s'\"]+",
 ]
 
 
@@ -360,7 +370,8 @@ def hide_secrets(value: Any, name: str = "") -> Any:
         flag, equals, text = value.partition("=")
         if re.fullmatch(r"--[\w.-]+", flag):
             return flag + equals + hide_secrets(text, flag)
-    if re.search(rf"{_CREDENTIAL}$", name, re.IGNORECASE):
+    looks_random = re.search(rf"{_DOUBTFUL}$", name, re.IGNORECASE) and re.match(_RANDOM, value, re.IGNORECASE)
+    if looks_random or re.search(rf"{_CREDENTIAL}$", name, re.IGNORECASE):
         return HIDDEN
     text = value
     for secret in sorted(_secrets_in_environment(), key=len, reverse=True):
@@ -382,7 +393,7 @@ def _secrets_in_environment() -> Iterator[str]:
 
 
 @contextmanager
-def wandb_sink(run_dir: Folder, config: Record) -> Iterator[Sink]:
+def wandb_sink(run_dir: Folder, config: Record, get_exit_code: Callable[[], int] = lambda: 0) -> Iterator[Sink]:
     """Yields a sink that sends records to wandb from this process. If wandb fails, the caller goes on without it."""
 
     def attempt(action: Callable[[], Any]) -> Any:
@@ -398,7 +409,7 @@ def wandb_sink(run_dir: Folder, config: Record) -> Iterator[Sink]:
     exit_code = 1
     try:
         yield lambda record: attempt(lambda: run.log(wandb_row(run_dir, record)))
-        exit_code = 0
+        exit_code = get_exit_code()
     finally:
         attempt(lambda: run.finish(exit_code))
 

@@ -43,3 +43,8 @@ def try_lock(file: IO[bytes]) -> bool:
     except OSError as error:
         return not isinstance(error, (BlockingIOError, PermissionError))  # else the mount has no locks
     return True
+
+
+def is_in_place(lock: IO[bytes]) -> bool:
+    """False once its folder has been removed, after which another run may have that name."""
+    return os.path.exists(lock.name) and os.path.samestat(os.stat(lock.name), os.fstat(lock.fileno()))

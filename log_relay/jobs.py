@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from log_relay.files import read_json, try_lock, write_json
+from log_relay.files import is_in_place, read_json, try_lock, write_json
 from log_utils import METRICS_FILE, Record, hide_secrets
 
 JOB_FILE = "job.json"
@@ -50,7 +50,8 @@ def noted(run_dir: Path, job: Job, command: list[str]) -> Iterator[None]:
             raise
         finally:
             with suppress(OSError):
-                write_json(run_dir / JOB_FILE, note | {"exit_code": int(job.exit_code)})
+                if is_in_place(lock):
+                    write_json(run_dir / JOB_FILE, note | {"exit_code": int(job.exit_code)})
 
 
 def read_job(run_dir: Path) -> Record:

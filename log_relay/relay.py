@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import log_utils
-from log_relay.files import read_json, try_lock
+from log_relay.files import is_in_place, read_json, try_lock
 from log_relay.jobs import read_job
 from log_relay.ledger import Ledger
 from log_relay.to_wandb import wandb_destination
@@ -44,8 +44,8 @@ class Relay:
         destination = wandb_destination() if self.name == "wandb" else self.name.replace(":", "-")
         path = self.run_dir / "relay" / f"{destination}.sent"
         path.parent.mkdir(exist_ok=True)
-        with path.with_suffix(".lock").open("ab") as lock:
-            while not try_lock(lock):
+        with path.with_suffix(".lock").open("ab") as self.lock:
+            while not try_lock(self.lock):
                 if not self.waits_for_other_relay:
                     raise RuntimeError("another relay is sending this run there; stop that one first")
                 time.sleep(POLL_SECONDS)
@@ -58,6 +58,7 @@ class Relay:
         """Opens the tracker whenever there is news: a record, a job that runs, or how one ended."""
         while True:
             is_last_round = not self.following
+            self.require_own_folder()
             job = read_job(self.run_dir)
             has_news = not is_last_round if job.get("exit_code") is None else job != ledger.outcome
             if has_news or any(ledger.unsent()):
@@ -82,17 +83,23 @@ class Relay:
                 self.send(ledger, sink)
             except Exception as error:  # what it took before this may yet be delivered
                 failure = error
+        self.require_own_folder()
         ledger.save({} if failure else job)  # only now: until a tracker has closed well, records may sit in its queue
         if failure:
             raise failure
 
     def send(self, ledger: Ledger, sink: Sink) -> None:
         for record in ledger.unsent():
+            self.require_own_folder()
             if time.monotonic() > self.deadline:
                 raise TimeoutError(f"not done in time, at line {ledger.count + 1}")
             sample = record.pop("sample", None)
             full_path = read_sample(self.run_dir, sample, str) if sample else None
             sink({**record, "sample": full_path} if full_path else record)
+
+    def require_own_folder(self) -> None:
+        if not is_in_place(self.lock):
+            raise FileNotFoundError(f"{self.run_dir} was removed or replaced")
 
     def config(self) -> Record:
         return read_json(self.run_dir / "config.json")

@@ -3,8 +3,3 @@
 The rooms are storage, models, data and settings, and job. Each imports only from those after it, and from the files
 beside this one. A function that is called a collective must be called by every rank.
 """
-
-from plumbing.messages import fail, require, say
-from plumbing.ranks import RANK, WORLD_SIZE
-from plumbing.records import is_validated
-from plumbing.tensors import HALF_TYPES, is_number

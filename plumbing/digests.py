@@ -12,12 +12,17 @@ import torch
 ADDRESSES = ("__url__", "__local_path__")  # WebDataset's; a folder that has moved holds the same data
 
 
-def digest(item: Any) -> int:
+def digest(item: Any, may_move: bool = False) -> int:
+    """With `may_move`, a path counts without its folder."""
     if isinstance(item, str):
-        return zlib.crc32(item.encode(errors="replace"))
+        return zlib.crc32((without_folder(item) if may_move else item).encode(errors="replace"))
     if not isinstance(item, (Mapping, list, tuple)):
         return zlib.crc32(content_of(item))
-    return zlib.crc32(b"".join(digest(field).to_bytes(4) for field in fields_of(item)))
+    return zlib.crc32(b"".join(digest(field, may_move).to_bytes(4) for field in fields_of(item)))
+
+
+def without_folder(value: Any) -> Any:
+    return value.rpartition("/")[2] if isinstance(value, str) else value
 
 
 def fields_of(item: Any) -> list[Any]:

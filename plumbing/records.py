@@ -11,6 +11,8 @@ import torch
 from log_utils import Record
 from plumbing.tensors import is_dense
 
+ARRAY = "an array: "  # before a key, it notes that some micro-batch had several values for that key
+
 
 def plain(value: Any) -> Any:
     """What JSON and a checkpoint can hold, in a spelling that `convert` reads."""
@@ -39,3 +41,8 @@ def is_same(one: Any, other: Any) -> bool:
 
 def is_validated(record: Record) -> bool:
     return "val/loss" in record or "perf/eval_seconds" in record
+
+
+def drop_arrays(record: Record) -> Record:
+    """A value for each example is no metric, although in a micro-batch of one example it passes for one."""
+    return {key: value for key, value in record.items() if not key.startswith(ARRAY) and ARRAY + key not in record}

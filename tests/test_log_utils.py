@@ -76,6 +76,12 @@ def test_the_log_is_strict_json_and_rewinds_without_losing_a_line(tmp_path):
     assert (tmp_path / "metrics.abandoned.jsonl").read_text() == '{"step": 2}\n{"step": 3, "lo\n'
 
 
+def test_a_sink_may_not_reduce():
+    with pytest.raises(RuntimeError, match="only rank 0 runs a sink"):
+        log_utils.make_log_fn(compose(reduce_log, print))({"step": 1})
+    assert reduce_log({"step": 1}) == {"step": 1}
+
+
 def test_secrets_are_hidden_and_settings_are_not(monkeypatch):
     monkeypatch.setenv("MY_TOKEN", "made-up-0123456789")
     secret = {"hf_token": "abc", "note": "use made-up-0123456789", "url": "https://me:word@example.invalid/x"}

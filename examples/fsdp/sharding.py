@@ -8,28 +8,29 @@ import math
 import pickle
 import shutil
 import tempfile
+import typing
 import uuid
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
+from types import MethodType
 from typing import Any
 
 import torch
+import torch._functorch.config
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import Tensor, nn
 from torch.distributed import tensor as dtensor
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard, register_fsdp_forward_method
 from torch.utils._pytree import tree_map, tree_map_only
 
 from log_utils import Record
-
-
-def require(condition: Any, message: str) -> None:
-    if not condition:
-        raise SystemExit(f"error: {message}")
+from plumbing.messages import require
+from plumbing.tensors import HALF_TYPES
 
 
 def make_mesh(cfg: Any) -> DeviceMesh:
@@ -45,16 +46,21 @@ def make_mesh(cfg: Any) -> DeviceMesh:
 class Shards:
     """Stands in for Replicas. Each member of a top-level ModuleList is gathered on its own, and the rest together."""
 
-    def __init__(self, cfg: Any, model: nn.Module, mesh: DeviceMesh) -> None:
+    def __init__(self, cfg: Any, model: Any, mesh: DeviceMesh, amp: str) -> None:
         is_half = any(parameter.requires_grad and parameter.itemsize < 4 for parameter in model.parameters())
         require(not is_half, "the updates of 16-bit weights would round away; build the model in float32")
+        # Gathered in float32, each weight would leave autocast's whole copy behind until the backward pass.
+        policy = MixedPrecisionPolicy(HALF_TYPES.get(amp), reduce_dtype=torch.float32, cast_forward_inputs=False)
         for child in model.children():
             for block in child if isinstance(child, nn.ModuleList) else []:
-                fully_shard(block, mesh=mesh)
-        self.model: Any = fully_shard(model, mesh=mesh)
-        self.ddp: Any = model
-        if cfg.compile:
-            self.ddp = torch.compile(model)
+                fully_shard(block, mesh=mesh, mp_policy=policy)
+        self.model: Any = fully_shard(model, mesh=mesh, mp_policy=policy)
+        model.run_as_a_pass = MethodType(run_as_a_pass, model)
+        register_fsdp_forward_method(model, "run_as_a_pass")
+        self.parameters = list(model.parameters())
+        torch._functorch.config.backward_pass_autocast = "off"
+        net = torch.compile(model) if cfg.compile else model
+        self.ddp = typing.cast(Any, lambda fn, *arguments: fn(net, *arguments))
         self.ddp.no_sync = nullcontext  # it would keep whole gradients on each rank
 
     def zero_grad(self) -> None:
@@ -71,13 +77,17 @@ class Shards:
                 parameter.grad.to_local().mul_(factor)
 
 
-@contextmanager
-def sampling(model: Any, out_dir: str) -> Iterator[str]:
-    """All ranks sample alike, since each has a part of the weights. Yields a folder; only rank 0's stays."""
-    model.unshard()  # save_sample need not go through forward()
+def run_as_a_pass(model: nn.Module, fn: Callable[[], Any]) -> Any:
+    """It gathers the root's weights. And a block that was called before any pass would take itself for the root."""
+    return fn()
+
+
+def sample(model: Any, write_sample: Callable[[Path], Record], stem: Path) -> Record:
+    """All ranks sample alike, since each has a part of the weights. Only rank 0's file stays."""
     with tempfile.TemporaryDirectory() as scratch:
-        yield out_dir if dist.get_rank() == 0 else scratch
+        entry = model.run_as_a_pass(partial(write_sample, stem if dist.get_rank() == 0 else Path(scratch, stem.name)))
     model.reshard()
+    return entry
 
 
 def save(state: Record, folder: Path) -> Record:

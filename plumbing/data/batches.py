@@ -11,11 +11,13 @@ from log_utils import Record
 from plumbing.data.epochs import Hooked
 from plumbing.data.indexed import fetch
 from plumbing.data.order import examples_at
-from plumbing.data.sources import MicroBatch, Reading, deliver
+from plumbing.data.sources import PROBED, MicroBatch, Reading, deliver
 from plumbing.data.workers import in_workers
 from plumbing.messages import require
 from plumbing.ranks import RANK, WORLD_SIZE
 from plumbing.seeds import LOADING, SETUP, seed_all
+
+MOST_READ_TO_PROBE = 1024  # examples, since each job pays for them at its start
 
 
 class Batches:
@@ -73,21 +75,41 @@ class Batches:
 
     def read_once(self) -> Iterator[MicroBatch]:
         """This rank's share of one pass, in the dataset's own order."""
-        starts = self.starts(self.length)
-        own = range(RANK, len(starts), WORLD_SIZE)
-        requests = ((SETUP - 1 - cut, range(self.length)[starts[cut] :][: starts.step]) for cut in own)
-        with closing(self.load(requests, min(self.cfg.workers, len(own)))) as loaded:
+        own = self.starts(self.length)[RANK::WORLD_SIZE]
+        with closing(self.load(map(self.in_order_from, own), min(self.cfg.workers, len(own)))) as loaded:
             yield from (deliver(self.cfg.device, self.split, *each) for each in loaded)
 
-    def look(self, counts: list[int], spread: bool = False) -> list[Any]:
-        """For each count, a batch of the first examples; with `spread`, a list of batches of one, from all over."""
-        requests: list[Any] = []
-        for count in counts:
-            indices = range(0, self.length, math.ceil(self.length / count)) if spread else range(self.length)[:count]
-            requests += [(SETUP, [index]) for index in indices] if spread else [(SETUP, indices)]
-        batches = [batch for batch, _, _ in self.load(requests, min(self.cfg.workers, 1))]
-        each = len(batches) // len(counts)
-        return [batches[start : start + each] for start in range(0, len(batches), each)] if spread else batches
+    def in_order_from(self, start: int) -> tuple[int, range]:
+        size = self.cfg.micro_batch_size
+        return SETUP - 1 - start // size, range(self.length)[start : start + size]
+
+    def first(self, count: int) -> Any:
+        (batch,) = self.look([(SETUP, range(self.length)[:count])])
+        return batch
+
+    def probe(self, readings: int) -> list[list[Any]]:
+        """Reads a few examples several times, each as a batch of one.
+
+        Their micro-batches come first, as the run would read them: a dataset may keep what it first draws.
+        """
+        size = self.cfg.micro_batch_size
+        if self.split == "train":
+            order = examples_at(self.cfg.seed, self.length, 0, min(self.cfg.batch_size, round_up(PROBED, size)))
+            requests: list[Any] = [(start // size, order[start : start + size]) for start in self.starts(len(order))]
+            indices = order[:PROBED]
+        else:
+            spread = range(0, self.length, math.ceil(self.length / PROBED))
+            starts = sorted({index - index % size for index in spread})[: math.ceil(MOST_READ_TO_PROBE / size)]
+            requests = [self.in_order_from(start) for start in starts]
+            indices = [index for index in spread if index < starts[-1] + size]
+        singles = [(SETUP, [index]) for index in indices]
+        with closing(self.look(requests + singles * readings)) as batches:
+            examples = list(itertools.islice(batches, len(requests), None))
+        return [examples[start : start + len(singles)] for start in range(0, len(examples), len(singles))]
+
+    def look(self, requests: list[Any]) -> Generator[Any]:
+        with closing(self.load(requests, min(self.cfg.workers, 1))) as loaded:
+            yield from (batch for batch, _, _ in loaded)
 
     def load(self, requests: Iterable[Any], workers: int) -> Generator[Any]:
         """With workers, this process reads nothing: a file that it opened, they would share."""

@@ -16,13 +16,14 @@ from plumbing.seeds import SETUP
 def in_lockstep(source: Source, stop: Stop, timeout: float) -> Iterator[MicroBatch]:
     """This rank's share of one pass. Fillers give all ranks passes of the same sizes, for a model with a collective."""
     filler = lru_cache(partial(first_examples, source))
-    deadline = time.monotonic() + (timeout if source.length is None else math.inf)
+    seconds_left = timeout if source.length is None else math.inf  # a stream may be endless
     own = source.read_once()
     while True:
+        began = time.monotonic()
         micro = None
         with stop.noting_errors(), stop.unless_signalled():
             micro = next(own, None)
-            require(time.monotonic() < deadline, f"the {source.split} stream outlasts --timeout; cut it with take(n)")
+            require(seconds_left > 0, f"the {source.split} stream outlasts --timeout; cut it with take(n)")
         stop.check()
         sizes = max_over_ranks([micro.size if micro and rank == RANK else 0 for rank in range(WORLD_SIZE)])
         if not any(sizes):
@@ -32,3 +33,4 @@ def in_lockstep(source: Source, stop: Stop, timeout: float) -> Iterator[MicroBat
                 yield micro
             else:
                 yield MicroBatch(copy.deepcopy(filler(size)), size, SETUP, source.split, is_filler=True)
+        seconds_left -= min(time.monotonic() - began, timeout / 10)  # a longer one may have been suspended

@@ -1,12 +1,12 @@
 """What the loop asks of a dataset's reader, and the micro-batches that it gets."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, Protocol
 
-import torch
-
+from plumbing.moving import move
 from plumbing.seeds import FORWARD, SETUP, seed_all
-from plumbing.tensors import is_dense, leaves, move
+
+PROBED = 32  # examples that tell a dataset from another
 
 
 class Reading(Protocol):
@@ -26,7 +26,6 @@ class MicroBatch(NamedTuple):
     number: int  # in the whole run, whichever rank has it; it decides the random draws
     split: str = "train"  # its metrics' prefix: train, val or val/NAME
     is_filler: bool = False
-    has_ignored_labels: bool = False
 
 
 class Source(Protocol):
@@ -34,6 +33,7 @@ class Source(Protocol):
 
     cfg: Reading
     split: str
+    collate: Callable[[list[Any]], Any]
     length: int | None  # None for a stream that does not tell
     examples: int
     waited: float
@@ -44,7 +44,9 @@ class Source(Protocol):
 
     def read_once(self) -> Iterator[MicroBatch]: ...
 
-    def look(self, counts: list[int], spread: bool = False) -> list[Any]: ...
+    def first(self, count: int) -> Any: ...
+
+    def probe(self, readings: int) -> list[list[Any]]: ...
 
     def epoch(self) -> float | None: ...
 
@@ -52,13 +54,11 @@ class Source(Protocol):
 
 
 def deliver(device: str, split: str, batch: Any, size: int, number: int) -> MicroBatch:
-    labels = [leaf for leaf in leaves(batch) if is_dense(leaf) and leaf.is_cpu and leaf.dtype == torch.int64]
-    has_ignored_labels = any(tensor.numpy().min(initial=0) == -100 for tensor in labels)
-    return MicroBatch(move(batch, device), size, number, split, has_ignored_labels=has_ignored_labels)
+    return MicroBatch(move(batch, device), size, number, split)
 
 
 def first_examples(source: Source, count: int) -> Any:
     """One batch, on the device, and always the same. It leaves the generators seeded for a forward pass."""
-    (batch,) = source.look([count])
+    batch = source.first(count)
     seed_all(source.cfg.seed, SETUP, FORWARD, source.cfg.device)
     return move(batch, source.cfg.device)

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from plumbing.job.stopping import STOP_SIGNALS
+from plumbing.job.signals import STOP_SIGNALS, signals_held
 
 
 def in_workers(reader: Any, requests: Iterable[Any], workers: int) -> Generator[Any]:
@@ -27,18 +27,16 @@ def in_workers(reader: Any, requests: Iterable[Any], workers: int) -> Generator[
         generator=torch.Generator(),  # or it would draw from the global one
     )
     others = set(multiprocessing.active_children())
-    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [*STOP_SIGNALS, signal.SIGUSR2])  # until start_worker has run
+    own: set[Any] = set()
     try:
-        loaded = iter(loader)
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        own = set(multiprocessing.active_children()) - others
-        try:
-            yield from loaded
-        finally:
+        with signals_held():  # one that cut this short would leave workers that nothing ends
+            loaded = iter(loader)
+            own = set(multiprocessing.active_children()) - others
+        yield from loaded
+    finally:
+        with signals_held():
             for worker in own & set(multiprocessing.active_children()):
                 os.kill(typing.cast(int, worker.pid), signal.SIGUSR2)
-    finally:
-        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
 
 def start_worker(worker_id: int) -> None:

@@ -3,6 +3,7 @@
 import gc
 import os
 import resource
+import socket
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from datetime import timedelta
@@ -43,6 +44,7 @@ def join_processes(device: str, timeout: float) -> Iterator[None]:
     """Inside, collectives work. After an error the group stays, since the other ranks may never come to end it."""
     with suppress(ValueError, OSError):  # each tensor from a loader worker holds a file open
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+    require_launcher()
     if WORLD_SIZE > 1:
         start_group(device, timeout)
     yield
@@ -52,11 +54,20 @@ def join_processes(device: str, timeout: float) -> Iterator[None]:
         dist.destroy_process_group()
 
 
+def require_launcher() -> None:
+    """Stop notices a parent that dies, but not one that was dead before Python had got that far."""
+    if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        try:
+            socket.create_connection((os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])), timeout=5).close()
+        except OSError as error:
+            require(not isinstance(error, ConnectionRefusedError), "torchrun has ended, so this process ends too")
+
+
 def start_group(device: str, timeout: float) -> None:
     """Gradients travel by the device's backend. Votes and logs travel by gloo, and so never wait for a device."""
     if dist.is_initialized():  # an earlier run in this process has ended with an error
         dist.destroy_process_group()
-    limit = timedelta(seconds=timeout + 30)  # after our own watch, which shows more
+    limit = timedelta(seconds=timeout + 30)  # until our own watch takes over
     store = next(dist.rendezvous("env://", timeout=limit))[0]
     store.delete_key("exception_dump")  # NCCL's flag from before a restart would abort this attempt too
     restarts = os.environ.get("TORCHELASTIC_RESTART_COUNT")  # the store outlives a restart, with dead ranks' addresses

@@ -7,10 +7,12 @@ from typing import Any, Protocol
 import torch
 from tqdm import tqdm
 
-from log_utils import Max, Record, exclude, include, reduce_log
+from log_utils import Max, Record, exclude, include, printable, reduce_log
 from plumbing.messages import say
 from plumbing.ranks import RANK
 from plumbing.records import is_validated
+
+LEAST_BAR_WIDTH = 8  # with its edges, and a margin for counters that grow
 
 
 class Counted(Protocol):
@@ -50,7 +52,9 @@ def with_progress_bar(steps: range) -> tqdm:
     tqdm.monitor_interval = 0  # its thread for that would outlive the run
     done = steps.start - 1
     is_hidden = True if RANK else None
-    return tqdm(steps, total=done + len(steps), initial=done, miniters=1, file=sys.stdout, disable=is_hidden)
+    return tqdm(
+        steps, total=done + len(steps), initial=done, miniters=1, file=sys.stdout, dynamic_ncols=True, disable=is_hidden
+    )
 
 
 def shorten(value: Any) -> Any:
@@ -58,11 +62,21 @@ def shorten(value: Any) -> Any:
 
 
 def show(record: Record, bar: tqdm | None = None) -> None:
-    """A sink. A terminal gets the losses on its bar, and a line only for a validated step."""
+    """A sink. A terminal gets the metrics on its bar, and a line only for a validated step."""
     shown = exclude("time", "*_seconds", "*/seconds", "*_fraction")(record)
-    words = {key: f"{key} {value}" for key, value in shown.items() if not isinstance(value, dict)}
+    words = {key: printable(f"{key} {value}") for key, value in shown.items() if not isinstance(value, dict)}
     has_bar = bar is not None and not bar.disable
     if bar is not None and has_bar:
-        bar.set_postfix_str("  ".join(include("*/loss")(words).values()))
+        by_importance = include("train/loss")(words) | include("lr")(words) | include("train/*", "val/*")(words)
+        bar.set_postfix_str(as_many_as_fit([word.removeprefix("train/") for word in by_importance.values()], bar))
     if is_validated(record) or not has_bar:
         say("  ".join(words.values()))
+
+
+def as_many_as_fit(words: list[str], bar: tqdm) -> str:
+    state: Record = {**bar.format_dict, "postfix": None, "ncols": 0}  # at a width of 0, it draws no bar
+    counters = bar.format_meter(**state)
+    room = (bar.format_dict["ncols"] or sys.maxsize) - len(counters) - LEAST_BAR_WIDTH
+    while len(words) > 1 and len("  ".join(words)) > room:
+        words.pop()
+    return "  ".join(words)

@@ -1,6 +1,5 @@
 """Signals, errors and hangs, and the ranks' vote on stopping."""
 
-import faulthandler
 import math
 import os
 import signal
@@ -8,15 +7,17 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from datetime import timedelta
 from typing import Any
 
 import torch.distributed as dist
 
+from plumbing.job.signals import STOP_SIGNALS, signals_held
+from plumbing.job.watchdog import Watchdog
 from plumbing.messages import show_error
 from plumbing.ranks import gather, max_over_ranks
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGHUP)
 REQUESTED, FAILED = 1, 1000  # the least and the most urgent wish to stop; a signal's is 128 plus its number
 
 
@@ -30,12 +31,12 @@ class Stop:
     def __init__(self) -> None:
         self.wish = 0  # this rank's
         self.verdict = 0  # of the last vote
-        self.reason = ""
-        self.timeout = 0.0  # 0: hangs are not watched for
-        self.armed_at = -math.inf
+        self.reason: str | None = None  # of a request
+        self.watchdog: Watchdog | None = None
+        self.noted_at = -math.inf
         self.is_interruptible = False
         self.parent = os.getppid()
-        self.handlers_before: dict[int, Any] = {}
+        self.undo = ExitStack()  # what watch() has changed
 
     def request(self, reason: str) -> None:
         """Ends the run for good after this step: it saves and exits 0. Any rank may call it alone."""
@@ -51,7 +52,7 @@ class Stop:
         if self.verdict <= REQUESTED:
             (self.verdict,) = max_over_ranks([self.wish])
             if self.verdict == REQUESTED:
-                self.reason = max(gather(self.reason))
+                self.reason = max(reason or "" for reason in gather(self.reason))
         return bool(self.verdict)
 
     def check(self) -> None:
@@ -100,16 +101,15 @@ class Stop:
 
     def on_audit(self, event: str, arguments: Any) -> None:
         """At a debugger's prompt, time may pass and Ctrl-C is the debugger's."""
-        if event in ("builtins.breakpoint", "pdb.Pdb") and self.timeout and os.getppid() == self.parent:
-            self.timeout = 0
-            faulthandler.cancel_dump_traceback_later()
+        if event in ("builtins.breakpoint", "pdb.Pdb") and self.watchdog and os.getppid() == self.parent:
+            self.stop_watching()
             with suppress(ValueError):  # off the main thread
                 signal.signal(signal.SIGINT, signal.default_int_handler)
 
     def note_progress(self) -> None:
-        if self.timeout and time.monotonic() > self.armed_at + 1:  # arming it in each step would slow a small model
-            self.armed_at = time.monotonic()
-            faulthandler.dump_traceback_later(self.timeout + 1, exit=True, file=2)
+        if self.watchdog and time.monotonic() > self.noted_at + 1:  # a word in each step would slow a small model
+            self.noted_at = time.monotonic()
+            self.watchdog.note_progress()
             if dist.is_torchelastic_launched() and os.getppid() != self.parent:  # orphans would keep the folder locked
                 self.wish = max(self.wish, 128 + signal.SIGTERM)
 
@@ -119,17 +119,28 @@ class Stop:
             before = signal.getsignal(number)
             if number != signal.SIGHUP or before != signal.SIG_IGN:  # as nohup leaves it
                 signal.signal(number, self.on_signal)
-                self.handlers_before[number] = signal.SIG_DFL if before is None else before
+                self.undo.callback(signal.signal, number, signal.SIG_DFL if before is None else before)
         sys.addaudithook(self.on_audit)
-        self.timeout = timeout
+        with signals_held():
+            self.watchdog = Watchdog(timeout)
+        limit_collectives(timedelta(days=365))  # their own clock would run on while the job is suspended
+        self.undo.callback(limit_collectives, timedelta(seconds=timeout + 30))
+        self.undo.callback(self.stop_watching)
         self.note_progress()
+
+    def stop_watching(self) -> None:
+        if self.watchdog:
+            self.watchdog.close()
+            self.watchdog = None
 
     def __enter__(self) -> "Stop":
         return self
 
     def __exit__(self, *error: Any) -> None:
-        if self.timeout:
-            self.timeout = 0
-            faulthandler.cancel_dump_traceback_later()
-        for number, handler in self.handlers_before.items():
-            signal.signal(number, handler)
+        self.undo.close()
+
+
+def limit_collectives(limit: timedelta) -> None:
+    group: Any = dist.group.WORLD
+    if group is not None:
+        group.set_timeout(limit)

@@ -35,5 +35,5 @@ def open_trackers(
             yield []
             job.exit_code = stop.exit_code
     else:
-        with wandb_sink(run_dir, config) if names else nullcontext() as sink:
+        with wandb_sink(run_dir, config, lambda: stop.exit_code) if names else nullcontext() as sink:
             yield [sink] if sink else []

@@ -1,62 +1,26 @@
-"""Lets validation and samples use a model, and then puts it back as it was."""
+"""Lets validation and samples use a model, and then leaves it as it was."""
 
-import copy
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from log_utils import Record
-from plumbing.messages import Spoiled, require
+from plumbing.messages import require
 from plumbing.models.buffers import fit_buffers
+from plumbing.models.snapshots import snapshot
 from plumbing.ranks import WORLD_SIZE
-from plumbing.tensors import checksum, is_dense, memory_of
-
-MOST_COPIED_BYTES = 2**28  # of a model whose frozen weights are all put back after a validation
-
-
-def snapshot(model: nn.Module, parameters: Iterable[Tensor] = ()) -> Callable[[], None]:
-    """Returns a function that puts back the model's attributes, types and buffers, and the values of `parameters`."""
-    attributes = {module: dict(vars(module)) for module in model.modules()}
-    for own in attributes.values():
-        own |= {registry: copy.copy(own[registry]) for registry in ("_parameters", "_buffers", "_modules")}
-    tensors = filter(is_dense, [*model.parameters(), *model.buffers()])
-    memory = [(tensor, tensor.data, tensor.requires_grad) for tensor in tensors]
-    writable = [buffer for buffer in model.buffers() if is_dense(buffer) and 0 not in buffer.stride()]
-    values = [(tensor, tensor.detach().clone()) for tensor in [*parameters, *writable]]
-
-    @torch.no_grad()
-    def put_back() -> None:
-        for module, own in attributes.items():
-            vars(module).clear()
-            vars(module).update(own)
-        for tensor, data, requires_grad in memory:
-            tensor.data = data
-            tensor.requires_grad = requires_grad
-        for tensor, value in values:
-            tensor.copy_(value)
-
-    return put_back
+from plumbing.tensors import is_dense
 
 
 @contextmanager
 def evaluating(model: nn.Module, weights: Record) -> Iterator[None]:
-    """Inside, the model is in eval mode with `weights`. Afterwards it is as it was.
-
-    Large frozen weights are not copied but watched, unless they are swapped or known to change.
-    """
-    restless = [m for m in model.modules() if type(m).train is not nn.Module.train or getattr(m, "max_norm", None)]
-    copied = {parameter for module in restless for parameter in module.parameters(recurse=False)}
-    is_small = sum(parameter.nbytes for parameter in filter(is_dense, model.parameters())) < MOST_COPIED_BYTES
-    for name, parameter in model.named_parameters():
-        if is_small or parameter.requires_grad or memory_of(weights.get(name, parameter)) != memory_of(parameter):
-            copied.add(parameter)
-    checksums = {name: checksum(parameter) for name, parameter in model.named_parameters() if parameter not in copied}
+    """Inside, the model is in eval mode with `weights`. Its own wait in host memory, as a sample may change any."""
+    modes = {module: module.training for module in model.modules()}
     nodes = hooked_nodes(model)
-    was_training = model.training
-    put_back = snapshot(model, copied)
+    put_back = snapshot(model, model.parameters(), device="cpu")
     overwrote = torch.__future__.get_overwrite_module_params_on_conversion()
     torch.__future__.set_overwrite_module_params_on_conversion(True)  # so that model.to() casts copies
     try:
@@ -70,11 +34,10 @@ def evaluating(model: nn.Module, weights: Record) -> Iterator[None]:
         raise
     finally:
         torch.__future__.set_overwrite_module_params_on_conversion(overwrote)
-        model.train(was_training)
         put_back()
-        for name, before in checksums.items():
-            if checksum(model.get_parameter(name)) != before:
-                raise Spoiled(f"error: validating or sampling has changed the frozen {name}, so this step is not saved")
+        model.train(modes[model])  # it may clear a cache that no snapshot can see into
+        for module, is_training in modes.items():
+            module.training = is_training
     require(hooked_nodes(model) == nodes, "validating or sampling has cast a weight's .data; use model.to(), or a copy")
 
 

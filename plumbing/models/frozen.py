@@ -1,18 +1,21 @@
-"""--save-frozen=false: checkpoints that hold a digest in the place of each frozen weight."""
+"""--save-frozen=false: checkpoints that hold a digest in the place of each large frozen weight."""
 
 import copy
 
-import torch
 from torch import nn
 
 from log_utils import Record
 from plumbing.digests import digest
 from plumbing.messages import fail
+from plumbing.models.kinds import Average
+from plumbing.tensors import is_dense
+
+MOST_BYTES_SAVED = 2**20  # in a weight that is saved all the same: one that is computed may round otherwise next time
 
 
 def holders_of(name: str, state: Record) -> list[str]:
     """The module and its averages, whose state dicts have the same keys."""
-    averages = [other for other, part in state.items() if hasattr(part, "averages") and part.model is state[name]]
+    averages = [other for other, part in state.items() if isinstance(part, Average) and part.model is state[name]]
     return [name, *averages]
 
 
@@ -24,8 +27,9 @@ class Frozen:
         self.built: dict[str, dict[str, int]] = {}
         for name, part in state.items():
             weights = part.state_dict(keep_vars=True) if isinstance(part, nn.Module) else {}
-            frozen = {key: w for key, w in weights.items() if type(w) is nn.Parameter and not w.requires_grad}
-            self.built[name] = {key: digest(w.detach()) for key, w in frozen.items() if w.layout == torch.strided}
+            frozen = {key: w for key, w in weights.items() if isinstance(w, nn.Parameter) and not w.requires_grad}
+            large = {key: w for key, w in frozen.items() if is_dense(w) and w.nbytes > MOST_BYTES_SAVED}
+            self.built[name] = {key: digest(w.detach()) for key, w in large.items()}
 
     def leave_out(self, content: Record) -> None:
         for name, built in self.built.items():
@@ -45,7 +49,7 @@ def with_frozen(weights: Record, module: nn.Module, digests: dict[str, int], sou
         if key not in built or digest(built[key]) != wanted:
             fail(
                 f"{source} was saved without the frozen {key}, which build_model now gives otherwise; bring "
-                "back the code, --seed and files that its run began with, and keep first_weights.pt beside it"
+                "back the code, --seed, threads and files that its run began with, and keep first_weights.pt beside it"
             )
     whole = copy.copy(weights)
     whole.update({key: built[key] for key in digests})

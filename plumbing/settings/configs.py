@@ -3,11 +3,13 @@
 import ast
 import csv
 import dataclasses
+import itertools
 import json
 import re
+import shlex
 import typing
 from contextlib import suppress
-from typing import Any
+from typing import Any, TypeVar
 
 from pydantic import ConfigDict, TypeAdapter, ValidationError
 
@@ -17,6 +19,9 @@ from plumbing.records import is_same, plain
 from plumbing.settings.flags import defaults_of, flag_name
 from plumbing.settings.named_values import finder
 from plumbing.tensors import map_leaves
+
+Config = TypeVar("Config")
+GIVE_AGAIN = "{} held a secret, which is not saved; give it again"
 
 
 def make_config(cls: Any, flags: dict[str, str], saved: Record) -> Any:
@@ -29,13 +34,29 @@ def make_config(cls: Any, flags: dict[str, str], saved: Record) -> Any:
             if dataclasses.is_dataclass(default) and isinstance(readings[0], dict):  # it changes the fields it names
                 readings = [saved.get(name, plain(default)) | readings[0]]
             values[name] = convert(name, flags[name], readings, kinds[name])
+            refuse_doubtful_brackets(name, flags[name], values[name])
         elif name in saved and not is_same(saved[name], hide_secrets(plain(default), name)):
-            is_hidden = HIDDEN in str(saved[name])
-            require(not is_hidden, f"{flag_name(name)} held a secret, which is not saved; give it again")
+            require(HIDDEN not in str(saved[name]), GIVE_AGAIN.format(flag_name(name)))
             values[name] = None if saved[name] is None else convert(name, saved[name], [saved[name]], kinds[name])
         else:
             require(default is not dataclasses.MISSING, f"{flag_name(name)} is required")
     return cls(**values)
+
+
+def restore_config(cls: type[Config], saved: Record, **secrets: str) -> Config:
+    """The settings as a run had them, from a section of its "config". Secrets are not saved, so give those again."""
+    return make_config(cls, secrets, saved)
+
+
+def given_secrets(configs: list[Any]) -> list[str]:
+    """The fields whose saved value is hidden, and is not their default."""
+    names = []
+    for config in configs:
+        for name, default in defaults_of(type(config)).items():
+            value = plain(getattr(config, name))
+            if HIDDEN in str(hide_secrets(value, name)) and not is_same(value, default):
+                names.append(name)
+    return names
 
 
 def readings_of(text: str) -> list[Any]:
@@ -45,11 +66,27 @@ def readings_of(text: str) -> list[Any]:
         with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             literals.append(parse(text))
     values = [list(value) if type(value) is tuple else value for value in literals if type(value) not in (str, bool)]
-    rows = csv.reader(re.sub(r"^[\[({](.*)[\])}]$", r"\1", text).splitlines(), skipinitialspace=True)
+    rows = csv.reader(without_brackets(text).splitlines(), skipinitialspace=True)
     items = [item.strip() for row in rows for item in row if item.strip()]
     none = [None] if text.lower() == "none" else []
     one_item = [[value] for value in literals]
     return [*none, *values, text, text.lower(), *one_item, items, " ".join(items).split()]
+
+
+def without_brackets(text: str) -> str:
+    """A pair around the whole is the list's. In [CLS],[SEP] each pair is an item's."""
+    depths = list(itertools.accumulate((letter in "[({") - (letter in "])}") for letter in text))
+    is_enclosed = len(text) > 1 and depths[-1] == 0 and min(depths[:-1]) > 0
+    return text[1:-1] if is_enclosed else text
+
+
+def refuse_doubtful_brackets(name: str, text: str, value: Any) -> None:
+    inner = without_brackets(text)
+    if inner != text and isinstance(value, (list, tuple, set, frozenset)) and list(value) == [inner]:
+        with_brackets = shlex.quote(json.dumps([text]))
+        fail(
+            f"{flag_name(name)} {text} may be one item with its brackets, or without; write {with_brackets} or {inner}"
+        )
 
 
 def convert(name: str, given: Any, readings: list[Any], kind: Any) -> Any:

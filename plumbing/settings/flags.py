@@ -3,12 +3,14 @@
 import argparse
 import dataclasses
 import inspect
+import itertools
 import re
 import shlex
 from typing import Any
 
 from log_utils import Record, hide_secrets
 from plumbing.messages import fail, require
+from plumbing.records import is_same
 
 MOST_FLAGS_FILES = 16
 MOST_FLAGS_BYTES = 2**16  # in all of them
@@ -28,6 +30,7 @@ def defaults_of(cls: Any) -> Record:
 
 def read_flags(sections: dict[str, Any], words: list[str]) -> dict[str, str]:
     """Returns the text of the flags that were given, by field name. Each section is a dataclass."""
+    refuse_two_defaults(sections)
     usage = "%(prog)s [--flag X ...] [@FILE_OF_FLAGS]"
     parser = argparse.ArgumentParser(usage=usage, allow_abbrev=False, conflict_handler="resolve")
     takes_a_value = set()
@@ -46,6 +49,16 @@ def read_flags(sections: dict[str, Any], words: list[str]) -> dict[str, str]:
     if unknown:
         parser.error(f"unrecognized arguments: {' '.join(hide_secrets(unknown))}; --help lists the flags")
     return {name: text for name, text in vars(given).items() if text is not None}
+
+
+def refuse_two_defaults(sections: dict[str, Any]) -> None:
+    """A field that two dataclasses share is one flag, with one value."""
+    for one, other in itertools.combinations(sections.values(), 2):
+        ours, theirs = defaults_of(one), defaults_of(other)
+        for name in [name for name in ours if name in theirs]:
+            is_required = any(default is dataclasses.MISSING for default in (ours[name], theirs[name]))
+            problem = f"{one.__name__} and {other.__name__} share the flag {flag_name(name)}, but not its default"
+            require(is_required or is_same(ours[name], theirs[name]), f"{problem}; make them equal, or rename one")
 
 
 def with_flags_files(words: list[str], takes_a_value: set[str]) -> list[str]:

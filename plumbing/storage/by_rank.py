@@ -2,12 +2,13 @@
 
 from typing import Any
 
+import torch
 import torch.distributed as dist
-from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
+from torch import nn
 
 from log_utils import Record
 from plumbing.messages import fail, require, say
+from plumbing.moving import to_host
 from plumbing.ranks import RANK, WORLD_SIZE, gather
 from plumbing.tensors import checksum
 
@@ -26,14 +27,14 @@ def gather_others(content: Record, differing: list[str], state: Record) -> Recor
         if RANK == 0:
             dist.gather_object(None, received, dst=0)
         else:
-            dist.gather_object(tree_map_only(Tensor, Tensor.cpu, mine), dst=0)
+            dist.gather_object(to_host(mine), dst=0)
         others[name] = received[1:]
     return others
 
 
 def take_own(saved: Record, state: Record) -> None:
     """Puts this rank's state in the place of rank 0's. On another number of ranks, all go on from rank 0's."""
-    optimizers = [name for name, part in state.items() if hasattr(part, "param_groups")]
+    optimizers = [name for name, part in state.items() if isinstance(part, torch.optim.Optimizer)]
     for name in saved["ranks"].keys() & state.keys():
         others = saved["ranks"][name]
         count = len(others) + 1

@@ -24,12 +24,21 @@ from plumbing.storage.writer import Writer
 class Checkpoints:
     """Every rank calls each method, and rank 0 writes."""
 
-    def __init__(self, out_dir: Path, state: State, writer: Writer, keep: int, keep_every: int = 0) -> None:
+    def __init__(
+        self,
+        out_dir: Path,
+        state: State,
+        writer: Writer,
+        keep: int,
+        keep_every: int = 0,
+        before_save: Callable[[int], None] = lambda step: None,
+    ) -> None:
         self.folder = out_dir / "checkpoints"
         self.state = state
         self.writer = writer
         self.keep = keep
         self.keep_every = keep_every
+        self.before_save = before_save
         self.kept: set[int] = set()  # steps that stay for good
         self.record: Record = {"step": 0}  # of the newest checkpoint
         self.best: Record = {"step": 0, "score": math.inf, "record": {}}
@@ -51,7 +60,7 @@ class Checkpoints:
                 unfinished.unlink()
             for later in [path for number, path in list_checkpoints(self.folder).items() if number > step]:
                 set_aside(later, ".damaged")
-            self.prune()  # before any write: the disk may be full
+            self.prune()
             for path in [path for path in (best, previous) if path.exists()]:
                 content = read_checkpoint(path)
                 if content and content["step"] <= step and is_comparable(content):
@@ -64,6 +73,7 @@ class Checkpoints:
 
     def save(self, record: Record) -> Record:
         """Returns once the state is copied, with the time that took. The file follows. It never saves a state twice."""
+        self.before_save(record["step"])
         if record["step"] == self.record["step"] and is_validated(record) == is_validated(self.record):
             return {}
         began = time.perf_counter()

@@ -17,12 +17,12 @@ from plumbing.job.restarts import may_restart
 from plumbing.job.stopping import Stop
 from plumbing.job.trackers import open_trackers
 from plumbing.messages import fail, require, say
-from plumbing.ranks import RANK, from_rank_zero
+from plumbing.ranks import RANK, from_rank_zero, gather
 from plumbing.records import is_validated
 from plumbing.storage.checkpoints import Checkpoints
 from plumbing.storage.files import read_json, write_json
 from plumbing.storage.header import has_same_data
-from plumbing.storage.jobs import note_job
+from plumbing.storage.jobs import note_job, say_changed_code
 from plumbing.storage.reading import list_checkpoints
 from plumbing.storage.state import State
 from plumbing.storage.writer import Writer
@@ -55,6 +55,7 @@ class RunFolder:
         if self.name.startswith("~"):
             fail(f"--out-dir {self.name} is in the home of an unknown user; write the whole path")
         self.path = Path(self.name)
+        self.samples = self.path / ("eval" if launch.eval_only else "samples")
         self.command = hide_secrets(command)
         files = [Path(inspect.getfile(cls)) for cls in sections.values()]
         self.sources = {file: file.read_bytes() for file in files}  # now, before any edit
@@ -96,20 +97,23 @@ class RunFolder:
             require(is_ours, f"{self.path} or its train.lock was removed or replaced, so this job writes no more there")
 
     def resume(self, cfg: Keeping, state: Record, header: Record, saved: Record, stop: Stop) -> Checkpoints:
-        """Loads `saved` into `state`, and brings the log and the checkpoints back to its step. A collective."""
-        writer = self.writers.enter_context(closing(Writer(cfg.background_saves)))
-        checkpoints = Checkpoints(self.path, State(state, header, cfg.save_frozen), writer, cfg.keep, cfg.keep_every)
+        """Loads `saved` into `state`, and brings the checkpoints and the log back to its step. A collective."""
+        if RANK == 0 and saved["step"]:
+            say_changed_code(self.path, self.sources)
+        writer = self.writers.enter_context(closing(Writer(cfg.background_saves, before_each=self.check_lock)))
+        parts = State(state, header, cfg.save_frozen)
+        checkpoints = Checkpoints(self.path, parts, writer, cfg.keep, cfg.keep_every, partial(self.note_request, stop))
         checkpoints.restore(saved)
+        if RANK == 0 and not self.lock:
+            self.claim()
+        checkpoints.roll_back(is_comparable=partial(has_same_data, header))  # it makes room, so it precedes any write
         self.logged_step = from_rank_zero(lambda: self.enter(cfg, header["config"], saved, stop))
-        checkpoints.roll_back(is_comparable=partial(has_same_data, header))
         saved.clear()  # it maps a file that will be pruned
         return checkpoints
 
     def enter(self, cfg: Keeping, config: Record, saved: Record, stop: Stop) -> int:
         """Notes the job, and cuts the log back to the checkpoint. Returns the step up to which the log is complete."""
         step = saved["step"]
-        if not self.lock:
-            self.claim()
         stopped = read_json(self.path / "stopped.json")
         if stopped.get("step") == step:
             stop.request(stopped["reason"])
@@ -124,6 +128,18 @@ class RunFolder:
             return step - 1
         return step
 
+    def note_request(self, stop: Stop, step: int) -> None:
+        """Before a save, since a resume does not repeat what led to the request. A collective."""
+        reasons = [reason for reason in gather(stop.reason) if reason is not None]
+        if reasons and RANK == 0:
+            self.check_lock()
+            write_json(self.path / "stopped.json", {"step": step, "reason": max(reasons)})
+
+    def sample_stem(self, step: int) -> Path:
+        self.check_lock()
+        self.samples.mkdir(parents=True, exist_ok=True)
+        return self.samples / f"step_{step:08d}"
+
     def open_trackers(self, trackers: str, config: Record, will_train: bool, stop: Stop) -> list[log_utils.Sink]:
         """Their sinks, which work until the folder is left."""
         return self.writers.enter_context(open_trackers(trackers, self.path, config, self.command, will_train, stop))
@@ -136,8 +152,6 @@ class RunFolder:
             outcome = f"stopped by {'an error' if stop.exit_code == 1 else signal.Signals(stop.exit_code - 128).name}"
         elif stop.verdict:
             outcome = f"the run has stopped itself ({stop.reason}); to train on, delete its stopped.json"
-            if RANK == 0:
-                write_json(self.path / "stopped.json", {"step": step, "reason": stop.reason})
         else:
             require(step >= steps, "the loop was left without a save; end it with stop.request(reason)")
             outcome = f"the run is finished; to extend it, pass --steps with more than {step}"

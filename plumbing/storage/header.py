@@ -3,16 +3,19 @@
 from collections.abc import Mapping
 from typing import Any, Protocol
 
-from log_utils import Record, exclude, hide_secrets
-from plumbing.data.fingerprints import fingerprint
+from log_utils import HIDDEN, Record, exclude, hide_secrets
+from plumbing.data.fingerprints import Fingerprint, fingerprint
 from plumbing.data.sources import Source
 from plumbing.data.splits import Splits
 from plumbing.messages import require, say
+from plumbing.moving import to_host
 from plumbing.ranks import WORLD_SIZE, from_rank_zero, gather
 from plumbing.records import is_same, plain
+from plumbing.settings.configs import given_secrets
 from plumbing.settings.flags import flag_name
 from plumbing.settings.settling import LAUNCH_SETTINGS, changed_settings
 from plumbing.storage.reading import FORMAT
+from plumbing.tensors import map_leaves, without_numpy
 
 
 class Checking(Protocol):
@@ -31,8 +34,10 @@ def describe_run(cfg: Checking, model_cfg: Any, data_cfg: Any, splits: Splits, s
     for flag, change in changed_settings(saved["config"], config).items():
         say(f"{flag} changes from {change['from']} to {change['to']}")
     require(isinstance(splits.info, Mapping), "build_datasets must return a dict as its info; an empty one will do")
-    info = {key: hide_secrets(value) if isinstance(value, str) else value for key, value in splits.info.items()}
+    info = map_leaves(without_numpy, to_host(dict(splits.info)))
+    info = {key: hide_secrets(value) if isinstance(value, str) else value for key, value in info.items()}
     header: Record = {"format": FORMAT, "config": config, "info": info, "examples": [each.length for each in sources]}
+    header["given_secrets"] = given_secrets([cfg, model_cfg, data_cfg])
     header["fingerprints"] = [fingerprint(source) for source in splits.val]
     if WORLD_SIZE > 1:
         refuse_ranks_that_differ(header, splits.train, saved)
@@ -41,10 +46,10 @@ def describe_run(cfg: Checking, model_cfg: Any, data_cfg: Any, splits: Splits, s
 
 
 def refuse_ranks_that_differ(header: Record, train: Source, saved: Record) -> None:
-    settings = exclude(*LAUNCH_SETTINGS)(header["config"]["train"]) | header["config"]["model"]
+    settings = exclude(*LAUNCH_SETTINGS)(header["config"]["train"] | header["config"]["model"])
     mine = data_facts(header) | {flag_name(name): value for name, value in settings.items()}
     mine |= {"the training set's size": train.length, "the checkpoint": saved.get("record")}
-    mine |= {f"the training examples (part {part})": sums for part, sums in enumerate(fingerprint(train))}
+    mine["the training examples"] = Fingerprint(fingerprint(train))
     names = max(gather(differences(mine, from_rank_zero(lambda: mine))))
     fix = "give each the same flags and folder, and the whole data, in the same order: train.py does the splitting"
     require(not names, f"the ranks differ in {names}; {fix}")
@@ -69,12 +74,21 @@ def has_same_data(header: Record, other: Record) -> bool:
 def data_facts(header: Record) -> Record:
     facts = {f"info[{key!r}]": value for key, value in header["info"].items()}
     facts["the validation sets' sizes"] = header.get("examples", [])[1:] or None
-    for number, examples in enumerate(header.get("fingerprints", []), start=1):
-        facts |= {f"the examples of validation set {number} (part {part})": sums for part, sums in enumerate(examples)}
+    for number, parts in enumerate(header.get("fingerprints", []), start=1):
+        facts[f"the examples of validation set {number}"] = Fingerprint(parts)
     return facts
 
 
 def differences(mine: Record, theirs: Record) -> str:
     """The names of the facts that both know, and disagree on."""
-    known = [name for name in mine if mine[name] is not None and theirs.get(name) is not None]
-    return ", ".join(sorted({name.split(" (part")[0] for name in known if not is_same(mine[name], theirs[name])}))
+    return ", ".join(sorted(name for name in mine if not may_be_same(mine[name], theirs.get(name))))
+
+
+def may_be_same(mine: Any, theirs: Any) -> bool:
+    if mine is None or theirs is None:
+        return True
+    if isinstance(mine, Fingerprint):
+        return mine.matches(theirs)
+    if isinstance(mine, str) and isinstance(theirs, str) and (HIDDEN in mine) != (HIDDEN in theirs):
+        return True  # what counts as a secret depends on the environment too
+    return is_same(mine, theirs)

@@ -33,3 +33,14 @@ def note_job(run_dir: Path, config: Record, saved: Record, sources: dict[Path, b
     for path, source in sources.items():
         (job / path.name).write_bytes(source)
     say(f"the run is in {run_dir}; the same command resumes it, with --out-dir {shlex.quote(str(run_dir))}")
+
+
+def say_changed_code(run_dir: Path, sources: dict[Path, bytes]) -> None:
+    jobs = [job for job in run_dir.glob("jobs/*") if job.name.isdecimal()]
+    if not jobs:
+        return
+    last_job = max(jobs, key=lambda job: int(job.name))
+    for path, source in sources.items():
+        before = last_job / path.name
+        if before.is_file() and before.read_bytes() != source:
+            say(f"{path.name} has changed since the last job, whose copy is {before}")

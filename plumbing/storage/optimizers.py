@@ -6,8 +6,9 @@ from typing import Any
 import torch
 
 from log_utils import Record
+from plumbing.moving import move
 from plumbing.records import is_same
-from plumbing.tensors import is_dense, map_leaves, move
+from plumbing.tensors import is_dense, map_leaves
 
 
 def describe_groups(optimizer: Any, weights: dict[tuple[str, str], Any]) -> list[Record]:

@@ -47,10 +47,12 @@ def find_start(launch: Origin, out_dir: Path) -> Record:
     saved = read_run(source if source.is_file() else source / "checkpoints")
     if launch.eval_only:
         return saved
-    settings = saved["config"]["model"]  # a field that both dataclasses have follows the model
+    settings = saved["config"]["model"]
     weights = first_weights_of(saved) if saved.get("frozen") else {"ema": saved["ema"]}
     weights["settings"] = settings
-    return {"step": 0, "config": {"model": settings, "data": settings}, "first_weights": weights}
+    config = dict.fromkeys(saved["config"], settings)  # a field that the model shares follows the model
+    secrets = [name for name in saved.get("given_secrets", []) if name in settings]
+    return {"step": 0, "config": config, "given_secrets": secrets, "first_weights": weights}
 
 
 def is_checkpoint(path: Path) -> bool:

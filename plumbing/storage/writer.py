@@ -16,7 +16,8 @@ from plumbing.tensors import is_dense, map_leaves, memory_of
 class Writer:
     """Runs rank 0's tasks in turn, in a thread. Without `background`, it copies nothing and waits for each."""
 
-    def __init__(self, background: bool) -> None:
+    def __init__(self, background: bool, before_each: Callable[[], None] = lambda: None) -> None:
+        self.before_each = before_each
         self.background = background
         self.thread = futures.ThreadPoolExecutor(1)
         self.tasks: list[futures.Future[None]] = []
@@ -27,8 +28,12 @@ class Writer:
         return copy_to_host(content, self.host_tensors) if self.background else content
 
     def submit(self, task: Callable[[], None]) -> None:
+        def run() -> None:
+            self.before_each()
+            task()
+
         if RANK == 0:
-            self.tasks.append(self.thread.submit(task))
+            self.tasks.append(self.thread.submit(run))
         if not self.background:
             self.wait()
 

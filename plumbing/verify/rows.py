@@ -70,29 +70,36 @@ def workers(runs: Runs) -> str:
     return compare(runs, runs.base, runs.make("workers", workers=2))
 
 
-def halves(runs: Runs) -> str:
-    """Whole micro-batches against halves
+def cuts(runs: Runs) -> str:
+    """Whole micro-batches against small ones
     a mean over tokens with no "weight" in the output, or a per-example metric beside such a weight. Return
     "weight": the count, or the sum of class weights, and Mean(metric, examples). A loss that compares a batch's
     examples differs by right."""
     if runs.cfg.micro_batch_size == 1:
-        raise CannotTell("a micro-batch of 1 has no halves")
-    halves = runs.make("halves", **STILL, micro_batch_size=math.ceil(runs.cfg.micro_batch_size / 2))
-    allowed = rounding(runs, halves) + noise(runs, logged_gaps)
-    gaps = [gap for gap in logged_gaps(runs.whole, halves) if gap.size > allowed]
+        raise CannotTell("a micro-batch of 1 cannot be cut")
+    small = cut_finely(runs)
+    allowed = rounding(runs, small) + noise(runs, logged_gaps)
+    gaps = [gap for gap in logged_gaps(runs.whole, small) if gap.size > allowed]
     if not gaps:
         return unless_noisy(runs, gaps)
-    changed = [gap for gap in saved_gaps(runs.whole, halves) if gap.size > ROUNDING]
+    changed = [gap for gap in saved_gaps(runs.whole, small) if gap.size > ROUNDING]
     if changed:
         raise CannotTell(f"the model's state depends on the cut, as BatchNorm's does: {earliest(changed)}")
-    # Other draws on the same examples show what is random. After halves, micro-batches have other seeds.
+    # Other draws on the same examples show what is random. After small ones, micro-batches have other seeds.
     in_training = [gap for gap in gaps if not gap.text.startswith("val/")]
-    if in_training and is_unchanged(runs, halves, "renumbered", runs.cfg.seed, skip="^val/"):
+    if in_training and is_unchanged(runs, small, "renumbered", runs.cfg.seed, skip="^val/"):
         return earliest(in_training)
-    has_validation = b'"val/' in (halves / "metrics.jsonl").read_bytes()
+    has_validation = b'"val/' in (small / "metrics.jsonl").read_bytes()
     if has_validation and is_unchanged(runs, runs.whole, "reseeded", runs.cfg.seed + 1, skip="^(?!val/)"):
         return earliest([gap for gap in gaps if gap not in in_training])
     raise CannotTell("they differ, but so do the draws or the examples; try without dropout and augmentation")
+
+
+def cut_finely(runs: Runs) -> Path:
+    """Halves may hold as many of the labels that count. Single examples differ, but BatchNorm cannot take them."""
+    with suppress(Crash):
+        return runs.make("singles", **STILL, micro_batch_size=1)
+    return runs.make("halves", **STILL, micro_batch_size=math.ceil(runs.cfg.micro_batch_size / 2))
 
 
 def is_unchanged(runs: Runs, source: Path, name: str, seed: int, skip: str) -> bool:
@@ -111,7 +118,7 @@ def unwatched(runs: Runs) -> str:
     return compare(runs, runs.base, unwatched, skip=r"^(?!train/|grad_norm|model\.|ema\.)")
 
 
-ROWS = twice, resumed, rebuilt, processes, workers, halves, unwatched
+ROWS = twice, resumed, rebuilt, processes, workers, cuts, unwatched
 
 
 def judge(row: Callable[[Runs], str], runs: Runs) -> str:

@@ -41,3 +41,26 @@ def test_each_link_leads_to_a_page_and_a_heading():
             if anchor:
                 headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
                 assert anchor in [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings], page
+
+
+def test_the_snippet_that_loads_a_checkpoint_gets_an_enum_back(zoo):
+    source = """
+import enum
+
+class Shape(enum.Enum):
+    RELU = "relu"
+    TANH = "tanh"
+
+@dataclass
+class ModelConfig(ModelConfig):
+    shape: Shape = Shape.RELU
+
+def build_model(config, info):
+    model = Regressor(config)
+    model.backbone[1] = nn.Tanh() if config.shape is Shape.TANH else nn.ReLU()
+    return model
+"""
+    zoo.append("model.py", source)
+    zoo.train("--shape tanh --out-dir runs/first")
+    (load,) = snippets("resuming.md", "python")
+    assert zoo.python(load + "print(model.backbone[1])") == "Tanh()\n"

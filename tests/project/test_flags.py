@@ -60,7 +60,7 @@ def test_a_forks_fields_become_flags_and_survive_a_resume(fork):
     names: list[str] = field(default_factory=list)
     limit: int | None = 5
     width: int = 16
-    timeout: int = 7
+    timeout: float = 1800
     flaw:"""
     fork.edit("data.py", "\n    flaw:", fields)
     fork.edit("data.py", "import dataclass", "import dataclass, field")
@@ -73,7 +73,7 @@ def test_a_forks_fields_become_flags_and_survive_a_resume(fork):
     config = json.loads((fork.folder / run / "config.json").read_text())
     assert (config["train"]["batch_size"], config["train"]["timeout"], config["model"]["width"]) == (6, 1800, 4)
     for output in (first, fork.train(f"--out-dir {run} --steps 2", base="")):
-        assert "root=PosixPath('é/b'), sizes=(2, 3), names=['x', 'y'], limit=None, width=4, timeout=7" in output
+        assert "root=PosixPath('é/b'), sizes=(2, 3), names=['x', 'y'], limit=None, width=4, timeout=1800" in output
     help_text = " ".join(fork.train("--help").split())
     assert "--root X where 100% of it is (default: PosixPath('a'))" in help_text
     assert "--keep X how many recent checkpoints stay (default: 3)" in help_text

@@ -216,3 +216,117 @@ def test_graphs_run_through_torchs_own_compiler(fork, unbroken, device):
     flags = f"--device {device} --dropout 0"
     fork.train(f"{flags} --cuda-graphs")
     assert_same_state(fork.checkpoint(), unbroken(flags).checkpoint(), 1e-4)
+
+
+# Precision, memory and overlap
+
+WIDE_HEAD = """
+def predict(self, x):
+    with torch.autocast(x.device.type, enabled=False):
+        return self.head(self.backbone(x))[:, 0]
+
+Regressor.predict = predict
+"""
+
+
+@pytest.mark.parametrize("flag", ["--compile", "--cuda-graphs"])
+def test_a_layer_that_turns_autocast_off_keeps_its_precision_when_compiled(zoo, device, flag):
+    without_kernels = 'torch.compile = lambda net, mode, compile=torch.compile: compile(net, backend="aot_eager")'
+    zoo.append("model.py", WIDE_HEAD + (without_kernels if device == "cpu" else ""))
+    flags = f"--device {device} --amp bf16 --steps 1 --lr 1"
+    zoo.train(f"{flags} {flag}")
+    zoo.train(f"{flags} --out-dir eager")
+    assert_same_state(zoo.checkpoint(1), zoo.checkpoint(1, "eager"), 1e-5)
+
+
+PEAK_OF_VALIDATION = """
+def measured(*arguments, validate=validate):
+    if not torch.cuda.is_initialized():
+        return validate(*arguments) | {"added": 0}
+    before = torch.cuda.memory_allocated()
+    torch.cuda.reset_peak_memory_stats()
+    return validate(*arguments) | {"added": torch.cuda.max_memory_allocated() - before}
+
+validate = measured
+SECTIONS = """
+
+
+def test_validation_adds_no_memory_for_weights(zoo, device):
+    zoo.edit("train.py", "\nSECTIONS = ", PEAK_OF_VALIDATION)
+    zoo.train(f"--device {device} --kind tied --width 2048 --steps 1 --lr 0")
+    assert zoo.records()[-1]["added"] < 2048 * 2048  # a quarter of the largest weight
+
+
+AWKWARD_BATCH = """
+def build_collate(config, info):
+    def collate(items):
+        batch = torch.utils.data.default_collate(items)
+        packed = torch.nn.utils.rnn.pack_sequence(list(batch["x"][:, :, None]))
+        return batch | {"x": batch["x"].repeat(1, 1000)[:, :4], "inner": {"packed": packed}}
+
+    return collate
+
+def build_datasets(config, build=build_datasets):
+    return *build(config)[:2], {"mean": torch.ones(3, device=os.environ["PLACE"])}
+"""
+
+
+@pytest.mark.parametrize("processes", PROCESSES)
+def test_slices_packed_sequences_and_a_device_tensor_in_info(zoo, device, processes):
+    zoo.train(f"--device {device} --out-dir plain", processes)
+    zoo.append("data.py", AWKWARD_BATCH)
+    check = 'packed = batch["inner"]["packed"]; assert packed.batch_sizes.is_cpu and packed.data.device == guess.device'
+    zoo.edit("model.py", "        errors = ", f"        {check}\n        errors = ")
+    zoo.train(f"--device {device}", processes, PLACE=device)
+    assert_same_state(zoo.checkpoint(8), zoo.checkpoint(8, "plain"), 1e-6)
+
+
+WAITS_ARE_SHOWN = """
+import warnings
+warnings.simplefilter("always")
+
+def set_sync_debug_mode(mode, set_mode=torch.cuda.set_sync_debug_mode):
+    if torch.cuda.is_initialized():
+        set_mode("warn" if mode == "error" else mode)
+
+torch.cuda.set_sync_debug_mode = set_sync_debug_mode
+"""
+
+
+@pytest.mark.parametrize("options", ["--amp fp16", "--skip-bad-steps 1"])
+def test_fp16_and_skipping_wait_once_in_a_step(fork, device, options):
+    fork.append("model.py", WAITS_ARE_SHOWN)
+    output = fork.train(f"--device {device} {options} {USUAL} {ONE_RECORD}", FAULT="forbid_sync:5:0")
+    assert output.count("called a synchronizing CUDA operation") == (10 if device == "cuda" else 0)
+
+
+LATE_EMBEDDING = """
+class Late(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.Sequential(*(nn.Linear(512, 512) for _ in range(4)))
+        self.embedding = nn.Embedding(2000, 512)
+
+    def forward(self, batch):
+        x = self.embedding(batch["number"])
+        if self.training and RANK == 0:
+            x.register_hook(lambda _: print("event: blocks done"))
+        return self.blocks(x).square().mean()
+
+def noting(state, bucket):
+    from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+    if RANK == 0:
+        print("event: all-reduce")
+    return allreduce_hook(state, bucket)
+
+def build_model(config, info):
+    return Late()
+"""
+
+
+def test_an_all_reduce_starts_before_the_backward_pass_reaches_a_late_embedding(zoo, device):
+    zoo.append("model.py", LATE_EMBEDDING)
+    hook = 'replicas.ddp.register_comm_hook(None, sys.modules["model"].noting)'
+    zoo.edit("train.py", "    optimizers = {", f"    {hook}\n    optimizers = {{")
+    output = zoo.train(f"--device {device} --steps 1 --micro-batch-size 6", 2)
+    assert output.index("event: all-reduce") < output.index("event: blocks done")

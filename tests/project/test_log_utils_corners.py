@@ -344,9 +344,14 @@ def test_transforms_survive_values_that_are_not_finite():
         ("https://host/x?X-Amz-Signature=abc&part=1", "https://host/x?X-Amz-Signature=*&part=1"),
         ("host=db password=abc port=1", "host=db password=* port=1"),
         ("{'api_key': 'abc', 'pad_token': 'abc'}", "{'api_key': '*', 'pad_token': 'abc'}"),
+        ("slack_token=xoxb-made0up0123456789 pad_token=abc", "slack_token=* pad_token=abc"),
+        ({"openai_key": "sk-made0up0123456789"}, {"openai_key": "*"}),
         (["train.py", "--hf-token", "abc", "--lr", "1"], ["train.py", "--hf-token", "*", "--lr", "1"]),
         (["--data.password=abc", "--pad-token=abc"], ["--data.password=*", "--pad-token=abc"]),
-        ({"token": "abc", "headers": ("Bearer made-up-0123456789",)}, {"token": "*", "headers": ["Bearer *"]}),
+        (
+            {"token": "made0up0123456789", "headers": ("Bearer made-up-0123456789",)},
+            {"token": "*", "headers": ["Bearer *"]},
+        ),
     ],
 )
 def test_a_secret_is_hidden_wherever_it_stands(monkeypatch, given, hidden):
@@ -363,6 +368,9 @@ def test_what_only_looks_like_a_secret_stays(monkeypatch):
         "tokenizer": "gpt2",
         "prompt_key": "accuracy",
         "hf_token": "",
+        "token": "mean",
+        "label_key": "fine_grained_label_2",
+        "paths": ["corpus/token=bpe/part0", "corpus/secret=no/part0"],
         "use_auth_token": True,
         "places": ["https://host:8080/a@b", "git@host:me/repo", "hf://datasets/me/set@main"],
         "command": ["--pad-token", "[PAD]", "--mask_token=[MASK]"],

@@ -5,6 +5,7 @@ import json
 import math
 import os
 import pty
+import select
 import subprocess
 import sys
 import termios
@@ -15,7 +16,7 @@ import torch
 
 from harness import BASE, TESTS, assert_same_run, assert_same_state, import_file, read_lines
 from plumbing.data.order import examples_at
-from plumbing.tensors import move
+from plumbing.moving import move
 
 task_model, task_data = import_file(TESTS / "task/model.py"), import_file(TESTS / "task/data.py")
 NO_NOISE = "--dropout 0 --augment 0 --momentum 0 --weight-decay 0 --warmup-steps 0 --decay-fraction 0"
@@ -200,12 +201,11 @@ def test_a_step_with_no_weight_moves_nothing(fork):
     torch.testing.assert_close(fork.checkpoint(1)["model"], fork.checkpoint(2)["model"], rtol=0, atol=0)
 
 
-def test_unused_parameters_name_the_line_that_makes_them_work(fork, unbroken):
+def test_unused_parameters_name_the_flag_that_makes_them_work(fork, unbroken):
     flags = "--unused --micro-batch-size 2"
-    assert "find_unused_parameters=True" in fork.train(flags, 2, code=1)
+    assert "pass --find-unused-parameters" in fork.refusal(flags, 2)
     assert not fork.saved_steps()
-    fork.edit("train.py", "find_unused_parameters=False", "find_unused_parameters=True")
-    fork.train(flags, 2)
+    fork.train(f"{flags} --find-unused-parameters", 2)
     assert_same_state(fork.checkpoint(), unbroken(flags).checkpoint(), 1e-5)
 
 
@@ -216,14 +216,22 @@ def test_torchrun_on_one_process_is_plain_python(fork, unbroken):
     assert sum(line.startswith("step ") for line in output.splitlines()) == len(fork.records())
 
 
-def test_a_terminal_gets_a_bar_that_counts_steps(fork):
+@pytest.mark.parametrize(("width", "has_room"), [(200, True), (75, False)])
+def test_a_terminal_gets_a_bar_with_the_steps_the_rate_and_the_metrics_that_fit(fork, width, has_room):
     screen, terminal = pty.openpty()
-    termios.tcsetwinsize(terminal, (24, 120))
-    subprocess.run(
-        [sys.executable, "train.py", *BASE.split(), "--steps=4"], cwd=fork.folder, stdout=terminal, check=True
-    )
-    output = os.read(screen, 10**5).decode()
-    assert "4/4" in output and "step 2 " not in output
+    termios.tcsetwinsize(terminal, (24, width))
+    command = [sys.executable, "train.py", *BASE.split(), "--steps=4"]
+    subprocess.run(command, cwd=fork.folder, stdout=terminal, check=True)
+    output = b"".join(os.read(screen, 4096) for _ in iter(lambda: select.select([screen], [], [], 0)[0], [])).decode()
+    assert "step 2 " not in output
+    bar, record = [line for line in output.splitlines() if "4/4" in line][-1].rstrip(), fork.records()[-1]
+    assert f"loss {record['train/loss']:.5g}  lr 0.1" in bar and bar.endswith("]")
+    assert (f"  accuracy {record['train/accuracy']:.5g}" in bar) == has_room
+
+
+def test_a_run_says_that_it_validates_the_ema(zoo):
+    assert "validation, samples and best.pt use the EMA's weights; --ema-decay 0 turns that off" in zoo.train()
+    assert "EMA" not in zoo.train("--ema-decay 0 --out-dir raw")
 
 
 @pytest.mark.parametrize("processes", [0, 2])
@@ -237,7 +245,7 @@ def test_what_ten_steps_cost(fork, processes):
 
 
 def test_memory_is_flat_over_ten_thousand_steps(fork):
-    fork.edit("train.py", '"lr": float', '"rss": __import__("psutil").Process().memory_info().rss, "lr": float')
+    fork.edit("train.py", '"lr": rec', '"rss": __import__("psutil").Process().memory_info().rss, "lr": rec')
     fork.train(
         "--steps 10000 --batch-size 1 --train-size 100000000 --log-every 100 --eval-every 1000 --save-every 1000",
         PYTHONPATH="",

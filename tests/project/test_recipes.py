@@ -11,10 +11,12 @@ from torch.utils.data import default_collate
 
 from by_hand import assert_weights, loss_of, model_with, zoo_data, zoo_model
 from harness import TESTS, ZOO, Fork, assert_same_run, assert_same_state, read_lines, recipes, snippets
+from plumbing.seeds import FORWARD, seed_all
 
 RECIPES = recipes()
 SCALED_DOWN = {"step >= 1000": "step >= 5", "step // 1000": "step // 3", "> 1800": "> 0", "> 3 *": "> 0.5 *"}
 SCALED_DOWN["[math.inf]"] = "[1.0]"
+VAL = default_collate([zoo_data.point(number) for number in range(1000, 1007)])
 on_one_and_two = pytest.mark.parametrize("processes", [0, 2])
 
 
@@ -55,11 +57,16 @@ class PlainLoop:
         self.model.load_state_dict(unedited.checkpoint(8)["model"], strict=False)
         self.optimizer = torch.optim.SGD(self.model.parameters(), 0.05, momentum=0.9)
         self.order = itertools.chain(*read_lines(unedited.folder / "trace"))
+        self.losses = []
+
+    def assert_logged(self, zoo):
+        assert [record["train/loss"] for record in zoo.records()] == pytest.approx(self.losses, abs=1e-5)
 
     def take(self, count):
         return default_collate([zoo_data.point(next(self.order)) for _ in range(count)])
 
     def step(self, loss):
+        self.losses.append(loss.item())
         self.model.zero_grad()
         loss.backward()
         self.optimizer.step()
@@ -99,10 +106,12 @@ def test_a_scheduler_sets_the_rate_and_its_saved_state_wins(zoo, unedited, maker
         zoo.edit("train.py", "def lr_factor(", f"{inspect.getsource(WarmUpAndFall)}def lr_factor(")
         zoo.edit("train.py", "torch.optim.lr_scheduler.CosineAnnealingLR", "WarmUpAndFall")
         zoo.edit("train.py", "scheduler.step()", "scheduler.step_update(step)")
+        assert "its scheduler in `state`" in zoo.refusal("--out-dir undeclared")
+        zoo.edit("train.py", "    schedule = ", "    models.Scheduler.register(type(scheduler))\n    schedule = ")
     flags = "--train-size 20 --warmup-steps 5"
     zoo.train(flags, processes)
     whole = zoo.go_back_to(2)
-    zoo.train(f"{flags} --steps 12", processes)
+    zoo.train(flags, processes)
 
     plain, rates = PlainLoop(unedited), []
     scheduler = (WarmUpAndFall if maker == "timm" else torch.optim.lr_scheduler.CosineAnnealingLR)(plain.optimizer, 8)
@@ -113,7 +122,85 @@ def test_a_scheduler_sets_the_rate_and_its_saved_state_wins(zoo, unedited, maker
     assert [record["lr"] for record in whole.records()] == [record["lr"] for record in zoo.records()[:8]] == rates
     assert_weights(zoo.checkpoint(8)["model"], plain.model)
     assert_same_state(zoo.checkpoint(8), whole.checkpoint(8))
-    assert "would win over another --lr" in zoo.refusal(f"{flags} --steps 14 --lr 0.5")
+    plain.assert_logged(zoo)
+    assert "would win over another --lr" in zoo.refusal(f"{flags} --lr 0.5")
+    assert "would win over another --steps" in zoo.refusal(f"{flags} --steps 14")
+
+
+def test_a_scheduler_that_does_not_rest_on_the_steps_can_be_extended(zoo):
+    apply(zoo, "A scheduler")
+    zoo.edit("train.py", "CosineAnnealingLR(optimizer, cfg.steps)", "ExponentialLR(optimizer, 0.5)")
+    zoo.train("--steps 4")
+    zoo.train()
+    assert [record["lr"] for record in zoo.records()] == pytest.approx([0.05 / 2**done for done in range(8)])
+
+
+def test_a_scheduler_does_not_drop_an_lr_scale(zoo):
+    apply(zoo, "A scheduler")
+    groups = '[{"params": model.parameters(), "lr_scale": 0.1, "lr": lr * float(os.environ["SCALE"])}]'
+    zoo.append(
+        "model.py", f"def build_optimizer(model, config, lr, weight_decay):\n    return torch.optim.SGD({groups}, lr)"
+    )
+    assert "ignore lr_scale" in zoo.refusal(SCALE="1")
+    zoo.train(SCALE="0.1")
+    assert zoo.records()[0]["lr"] == pytest.approx(0.005)
+
+
+def test_a_cosine(zoo, unedited):
+    apply(zoo, "A cosine")
+    train_and_resume(zoo, "--train-size 20", 0)
+    plain = PlainLoop(unedited)
+    scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(plain.optimizer, 8)
+    for _ in range(8):
+        plain.step(plain.model(plain.take(12))["loss"])
+        scheduler.step()
+    assert_weights(zoo.checkpoint(8)["model"], plain.model)
+    plain.assert_logged(zoo)
+
+
+class Classifier(zoo_model.Regressor):
+    def forward(self, batch):
+        logits = torch.nn.functional.dropout(self.backbone(batch["x"]), 0.3, self.training)
+        logits = logits + self.head(logits)
+        return {"loss": torch.nn.functional.cross_entropy(logits, batch["number"] % 8), "logits": logits}
+
+
+def r_drop(model, batch):
+    one, other = model(batch), model(batch)
+    p, q = (torch.distributions.Categorical(logits=each["logits"]) for each in (one, other))
+    divergence = (torch.distributions.kl_divergence(p, q) + torch.distributions.kl_divergence(q, p)).mean() / 2
+    assert (divergence > 0) == model.training
+    return (one["loss"] + other["loss"]) / 2 + divergence
+
+
+def with_a_penalty(model, batch):
+    x = batch["x"].clone().requires_grad_()
+    output = model(batch | {"x": x})
+    (slope,) = torch.autograd.grad(output["logits"], x, torch.ones_like(output["logits"]), create_graph=True)
+    return output["loss"] + 0.1 * (slope.norm(dim=1) ** 2).mean()
+
+
+@on_one_and_two
+@pytest.mark.parametrize(("title", "objective"), [("R-Drop", r_drop), ("A gradient penalty", with_a_penalty)])
+def test_a_loss_of_the_whole_output(zoo, unedited, title, objective, processes):
+    """BatchNorm's buffers would break two passes under plain DDP, and the ranks get 2 micro-batches against 1."""
+    apply(zoo, title)
+    use_model(zoo, Classifier)
+    train_and_resume(zoo, "--train-size 20 --kind norm --micro-batch-size 4 --lr 0.01", processes)
+    plain = PlainLoop(unedited, Classifier, "norm")
+    plain.optimizer.param_groups[0]["lr"] = 0.01
+    for first in range(0, 24, 3):
+        losses = []
+        for number in range(first, first + 3):
+            seed_all(0, number, FORWARD, "cpu")
+            losses.append(objective(plain.model, plain.take(4)))
+        plain.step(sum(losses) / 3)
+    saved = zoo.checkpoint(8)
+    for name, parameter in plain.model.named_parameters():
+        torch.testing.assert_close(saved["model"][name], parameter, rtol=0, atol=1e-5)
+    plain.assert_logged(zoo)
+    plain.model.load_state_dict(saved["ema"])
+    assert zoo.records()[-1]["val/loss"] == pytest.approx(objective(plain.model.eval(), VAL).item(), abs=1e-5)
 
 
 @on_one_and_two
@@ -126,6 +213,8 @@ def test_a_batch_size_that_grows(zoo, unedited, processes):
     assert_weights(zoo.checkpoint(8)["model"], plain.model)
     assert [record["train/items"] for record in zoo.records()] == sizes
     assert zoo.records()[-1]["epoch"] == sum(sizes) / 20
+    plain.assert_logged(zoo)
+    assert "give --steps" in zoo.refusal("--out-dir epochs --epochs 12", base="")
 
 
 @on_one_and_two
@@ -174,6 +263,7 @@ def test_a_teacher_that_is_the_ema_with_batch_norm(zoo, unedited, processes):
             mean.copy_(decay * mean + (1 - decay) * now if now.is_floating_point() else now)
     assert_weights(zoo.checkpoint(8)["model"], plain.model)
     assert_weights(zoo.checkpoint(8)["ema"], teacher)
+    plain.assert_logged(zoo)
 
 
 class TwoViews(zoo_model.Regressor):
@@ -207,6 +297,10 @@ def test_a_frozen_reference_copy(zoo, unedited):
         gains = [plain.model(batch)["loss"] - reference(batch)["loss"] for batch in (plain.take(6), plain.take(6))]
         plain.step(torch.nn.functional.softplus(torch.stack(gains)).mean())
     assert_weights(zoo.checkpoint(8)["model"], plain.model)
+    plain.assert_logged(zoo)
+    average, parts = model_with(zoo.checkpoint(8)["ema"]), [range(1000, 1006), [1006]]
+    first, last = (torch.nn.functional.softplus(loss_of(average, part) - loss_of(reference, part)) for part in parts)
+    assert zoo.records()[-1]["val/loss"] == pytest.approx((6 * first + last).item() / 7, abs=1e-5)
 
 
 def test_a_second_optimizer_is_scheduled_and_the_clock_saves(zoo):
@@ -216,16 +310,29 @@ def test_a_second_optimizer_is_scheduled_and_the_clock_saves(zoo):
     saved = zoo.checkpoint(8)
     assert len(saved["muon"]["state"]) == len(saved["optimizer"]["state"]) == 2
     assert (saved["muon"]["param_groups"][0]["lr"], zoo.records()[-1]["lr"]) == pytest.approx((0.02 / 4, 0.05 / 4))
+    for step, record in enumerate(zoo.records()[1:], start=1):
+        before = model_with(zoo.checkpoint(step)["model"])
+        assert record["train/loss"] == pytest.approx(loss_of(before, range(12)).item(), abs=1e-5)
+
+
+class FrozenAtFirst(zoo_model.Regressor):
+    def __init__(self, config):
+        super().__init__(config)
+        self.backbone.requires_grad_(False).eval()
 
 
 def test_unfreezing_layers_at_a_step(zoo, unedited):
     apply(zoo, "Unfreezing layers at a step")
-    train_and_resume(zoo, "--train-size 20")
-    plain = PlainLoop(unedited)
+    use_model(zoo, FrozenAtFirst)
+    train_and_resume(zoo, "--train-size 20 --kind norm --lr 0.01")
+    plain = PlainLoop(unedited, FrozenAtFirst, "norm")
+    plain.optimizer.param_groups[0]["lr"] = 0.01
     for step in range(1, 9):
-        plain.model.backbone.requires_grad_(step >= 5)
-        plain.step(plain.model(plain.take(12))["loss"])
+        if step == 5:
+            plain.model.requires_grad_(True).train()
+        plain.step(plain.accumulate(plain.model, [plain.take(3) for _ in range(4)], processes=2))
     assert_weights(zoo.checkpoint(8)["model"], plain.model)
+    plain.assert_logged(zoo)
 
 
 def test_loading_only_some_weights(zoo):

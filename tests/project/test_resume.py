@@ -203,7 +203,7 @@ def test_a_rank_that_raises_ends_the_job_with_its_traceback(fork):
 def test_a_hang_ends_at_the_timeout(fork, processes):
     fault = f"hang:7:{max(processes - 1, 0)}"
     output = fork.train("--timeout 4", processes, FAULT=fault, TORCH_ELASTIC_SHUTDOWN_TIMEOUT="3", code=None)
-    assert "Timeout (0:00:05)" in output and "in misbehave" in output and fork.saved_steps() == [5]
+    assert "no progress for --timeout 4 seconds" in output and "in misbehave" in output and fork.saved_steps() == [5]
 
 
 @pytest.mark.parametrize(

@@ -36,6 +36,11 @@ def config_with(kind, default):
         (list[str], "a red cat,a dog", ["a red cat", "a dog"]),
         (list[str], "['one, two', 'three']", ["one, two", "three"]),
         (list[str], "[x,y]", ["x", "y"]),
+        (list[str], "[CLS],[SEP]", ["[CLS]", "[SEP]"]),
+        (list[str], "[[CLS],(a)]", ["[CLS]", "(a)"]),
+        (list[str], '["[MASK]"]', ["[MASK]"]),
+        (str, "[MASK]", "[MASK]"),
+        (list[int], "[5]", [5]),
         (list[str], "1,2", ["1", "2"]),
         (list[int], "5", [5]),
         (Sequence[int], "2,3", [2, 3]),
@@ -76,6 +81,47 @@ def test_a_flag_is_read_and_comes_back_at_a_resume(kind, text, expected):
 def test_a_value_that_does_not_fit_is_refused(kind, text):
     with pytest.raises(SystemExit, match="--value cannot be"):
         make_config(config_with(kind, 0), {"value": text}, {})
+
+
+def test_one_item_in_brackets_is_refused_as_doubtful():
+    with pytest.raises(SystemExit, match="with its brackets, or without"):
+        make_config(config_with(list[str], 0), {"value": "[MASK]"}, {})
+
+
+def with_fields(zoo, *fields):
+    lines = "".join(f"    {field}\n" for field in fields)
+    zoo.append("model.py", f"@dataclass\nclass ModelConfig(ModelConfig):\n{lines}")
+    zoo.edit(
+        "model.py",
+        "    return Regressor(config)",
+        "    open('seen', 'w').write(str(config))\n    return Regressor(config)",
+    )
+
+
+@pytest.mark.parametrize("field", ["lr: float = 2e-5", "steps: int = 50", "epochs: int = 3"])
+def test_a_shared_field_with_two_defaults_is_refused(zoo, field):
+    with_fields(zoo, field)
+    for flags in ("--help", "--steps 1"):
+        assert f"TrainConfig and ModelConfig share the flag --{field.split(':')[0]}, but" in zoo.refusal(flags, base="")
+
+
+def test_a_shared_field_has_one_value_also_after_init_from(zoo):
+    with_fields(zoo, "lr: float = 3e-3")
+    zoo.train("--steps 1")
+    zoo.train("--init-from run --out-dir second --steps 1", base="")
+    config = zoo.checkpoint(1, "second")["config"]
+    assert config["train"]["lr"] == config["model"]["lr"] == 0.05
+
+
+def test_hiding_never_changes_what_a_resume_reads(zoo):
+    with_fields(zoo, 'token: str = "cls"', 'corpus: str = ""', 'openai_key: str = ""', 'hf_token: str = "of-the-code"')
+    secrets = "--openai-key sk-made0up0123456789 --hf-token made0up"
+    output = zoo.train(f"--steps 2 --token mean --corpus corpus/token=bpe/part0 {secrets}")
+    first = (zoo.folder / "seen").read_text()
+    assert "--hf-token held a secret" in zoo.refusal("--openai-key sk-made0up0123456789")
+    output += zoo.train(secrets)
+    assert (zoo.folder / "seen").read_text() == first and "token='mean', corpus='corpus/token=bpe/part0'" in first
+    assert "made0up" not in output and not any(b"made0up" in content for content in zoo.snapshot().values())
 
 
 def test_a_field_that_would_not_come_back_is_refused(train, monkeypatch):

@@ -24,7 +24,7 @@ class Traits(NamedTuple):
 
 
 def columns_of(items: list[Any]) -> list[Column]:
-    rows = ([digest(field) for field in fields_of(item)] for item in items)
+    rows = ([digest(field, may_move=True) for field in fields_of(item)] for item in items)
     return list(zip_longest(*rows, fillvalue=0))
 
 

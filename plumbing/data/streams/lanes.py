@@ -113,7 +113,7 @@ class Lane:
                 fail(f"{self.shards.title} gives no more examples; let its __iter__ start it afresh")
             turn += 1
             self.open(turn, START)
-        self.place = Place(turn, self.cursor.taken, first_epoch, digest(items[-1]), self.cursor.mark)
+        self.place = Place(turn, self.cursor.taken, first_epoch, digest(items[-1], may_move=True), self.cursor.mark)
         return items
 
     def skip(self, count: int, on_progress: Callable[[], None] = lambda: None) -> None:
@@ -137,4 +137,6 @@ class Lane:
             if not items:
                 return False
             on_progress()
-        return not (repeats and items) or digest(items[-1]) == self.place.checksum
+        if not (repeats and items):
+            return True
+        return self.place.checksum in (digest(items[-1], may_move=True), digest(items[-1]))  # as older runs have it

@@ -10,7 +10,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from plumbing.data.sources import MicroBatch, Reading, deliver
+import log_utils
+from plumbing.data.sources import PROBED, MicroBatch, Reading, deliver
 from plumbing.data.streams.checks import examine, is_same_everywhere
 from plumbing.data.streams.cursor import START, Cursor, first_examples
 from plumbing.data.streams.lanes import Lane, Place, count_lanes
@@ -18,6 +19,7 @@ from plumbing.data.streams.libraries import kind_of
 from plumbing.data.streams.plan import Plan
 from plumbing.data.streams.shards import MOST_PIECES, OneShot
 from plumbing.data.streams.workers import Worker
+from plumbing.job.signals import signals_held
 from plumbing.messages import fail, say
 from plumbing.seeds import SETUP
 
@@ -138,7 +140,7 @@ class Stream:
             lanes[index] = lane = Lane(shards, index, plan.lanes, places[index], self.traits.has_exact_state)
             if not lane.catch_up(self.repeats, on_progress):
                 name = shards.name(lane.cursor.index)
-                print(f"example {lane.place.taken:,} of {name} is not as it was; the run goes on after it", flush=True)
+                log_utils.warn(f"example {lane.place.taken:,} of {name} is not as it was; the run goes on after it")
             lane.skip(behind.pop(index, 0), on_progress)
         for request in plan.requests_from(first):
             if request.reader != reader:
@@ -220,22 +222,28 @@ class Stream:
             for batch, size, number in feed:
                 yield deliver(self.cfg.device, self.split, batch, size, number)
 
-    def look(self, counts: list[int], spread: bool = False) -> list[Any]:
-        """For each count, a batch of so many first examples; with `spread`, a list of batches of one."""
+    def first(self, count: int) -> Any:
         shards = self.shards.for_lanes(self.shards.count)
-        if spread and isinstance(shards, OneShot):  # it has no fresh start
-            return [[] for _ in counts]
-        if spread:
-            shards.block = 1  # or a fingerprint would change with --micro-batch-size
 
-        def first(most: int) -> Any:
-            items = first_examples(shards, most)
+        def read() -> list[Any]:
+            items = first_examples(shards, count)
+            return [self.collated(items, SETUP) if items else None]
+
+        return self.where_it_is_read(read)[0]
+
+    def probe(self, readings: int) -> list[list[Any]]:
+        """Reads the first examples several times, each as a batch of one. A generator has no fresh start."""
+        if isinstance(self.shards, OneShot):
+            return []
+        shards = self.shards.for_lanes(self.shards.count)
+        shards.block = 1  # or a fingerprint would change with --micro-batch-size
+
+        def read() -> list[Any]:
+            items = first_examples(shards, PROBED)
             shards.seed_for(SETUP)
-            if spread:
-                return [self.collate([item]) for item in items]
-            return self.collate(items) if items else None
+            return [self.collate([item]) for item in items]
 
-        return self.where_it_is_read(lambda: [first(most) for most in counts])
+        return self.where_it_is_read(lambda: [read() for _ in range(readings)])
 
     # Readers and ranks
 
@@ -251,8 +259,9 @@ class Stream:
         with ExitStack() as stack:
             running = {}
             for reader in range(workers):
-                running[reader] = Worker(partial(work, reader), ahead + 1, self.shards.title)
-                stack.callback(running[reader].close)
+                with signals_held():  # one that cut this short would leave a worker that nothing ends
+                    running[reader] = Worker(partial(work, reader), ahead + 1, self.shards.title)
+                    stack.callback(running[reader].close)
             for reader in turns:
                 item = running[reader].receive(self.on_progress) if reader in running else None
                 if item is not None:

@@ -12,7 +12,7 @@ import pytest
 import torch
 from filelock import FileLock
 
-from harness import ROOT, TESTS, ZOO, Fork, assert_same_state, without_timings
+from harness import ROOT, TESTS, ZOO, Fork, assert_same_state, import_file, without_timings
 
 HERE = Path(__file__).parent
 COMPILER = shutil.which("c++")
@@ -226,3 +226,97 @@ def test_the_shipped_model_trains_and_draws(machine):
     fork.train("--device sim")
     record = fork.records()[-1]
     assert 0 < record["val/loss"] < 10 and (fork.run_dir / record["sample"]).read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize("flags", ["--amp fp16", "--skip-bad-steps 1", "--amp fp16 --skip-bad-steps 1"])
+def test_fp16_and_skipping_wait_once_in_a_step(machine, flags):
+    """With five micro-batches, each of which has a tensor for its weight."""
+    fork = machine()
+    fork.append("model.py", COUNTING_READS)
+    output = fork.train(f"{USUAL} --device sim --steps 8 --log-every 0 --save-every 0 {flags}")
+    assert [output.count(f"a wait after update {done}\n") for done in range(2, 7)] == [1] * 5
+
+
+@pytest.mark.parametrize(("flags", "waits"), [("", 0), ("--amp fp16", 1)])
+def test_the_gans_step_waits_as_often_as_the_plain_one(machine, flags, waits):
+    fork = machine()
+    import_file(ROOT / "examples/run.py").make_fork("gan", fork.folder)
+    fork.append("data.py", "import simulated_device")
+    fork.append("model.py", COUNTING_READS.replace("current_step() - 1 if optimizers else 0", "len(updates)"))
+    fork.append("model.py", "updates = []")
+    fork.edit("train.py", "        accum_log(log, metrics)\n\n", '        sys.modules["model"].updates.append(1)\n')
+    output = fork.train(f"--device sim --steps 5 --batch-size 4 --image-size 4 --width 2 {flags}", base="--out-dir run")
+    assert [output.count(f"a wait after update {done}\n") for done in (2, 3)] == [waits] * 2
+
+
+def test_a_mean_over_nothing_counts_for_nothing(machine):
+    fork = machine(TESTS / "zoo", base=f"{ZOO} --skip-bad-steps 10")
+    masked = '"loss": (errors * (mask := batch["number"] % 4 > 0)).sum() / mask.sum(), "weight": mask.sum(), "old":'
+    fork.edit("model.py", '"loss":', masked)
+    fork.train("--device sim --micro-batch-size 1")
+    fork.train("--device cpu --micro-batch-size 12 --out-dir whole")
+    assert_same_state(fork.checkpoint(8), fork.checkpoint(8, "whole"), ROUNDING)
+
+
+NEW_MEMORY = """
+from torch.utils._python_dispatch import TorchDispatchMode
+
+class Largest(TorchDispatchMode):
+    def __torch_dispatch__(self, operator, types, arguments=(), options=None):
+        result = operator(*arguments, **options or {})
+        is_new = not operator._schema.returns or not operator._schema.returns[0].alias_info
+        if is_new and isinstance(result, torch.Tensor) and not result.is_cpu:
+            print("new on the device:", result.nbytes)
+        return result
+"""
+
+
+@pytest.mark.parametrize("decay", [0, 0.9])
+def test_validation_copies_no_weight_on_the_device(machine, decay):
+    fork = machine(TESTS / "zoo", base=f"{ZOO} --steps 1 --device sim --kind tied --width 512 --ema-decay {decay}")
+    fork.append("model.py", NEW_MEMORY)
+    watched = 'with sys.modules["model"].Largest(): record |= validate('
+    fork.edit("train.py", "record |= validate(", watched)
+    sizes = [int(line.split()[-1]) for line in fork.train().splitlines() if line.startswith("new on the device")]
+    assert 0 < max(sizes) < 512 * 512
+
+
+MOVING = """
+import simulated_device, torch, collections
+from torch.nn.utils.rnn import pack_sequence
+from plumbing.moving import move
+
+def to(tensor, *arguments, to=torch.Tensor.to, **options):
+    if options.get("non_blocking") and tensor.is_pinned():
+        print("pinned", tensor.untyped_storage().nbytes())
+    return to(tensor, *arguments, **options)
+
+torch.Tensor.to = to
+
+class Encoding(collections.UserDict):
+    def to(self, device, *, non_blocking=False):
+        return Encoding(ids=self["ids"].to(device, non_blocking=non_blocking), stays=self["stays"])
+
+tokens = torch.arange(10**6).view(4, -1)
+packed = pack_sequence([torch.ones(3), torch.ones(2)])
+batch = {"slice": tokens[:, :5], "inner": (packed, Encoding(ids=torch.ones(3), stays=torch.ones(2)))}
+moved = move(batch, "sim")
+assert torch.equal(moved["slice"].cpu(), tokens[:, :5])
+packed, encoding = moved["inner"]
+print(*(each.device.type for each in (packed.data, packed.batch_sizes, encoding["ids"], encoding["stays"])))
+"""
+
+
+def test_a_slice_pins_only_itself_and_what_has_its_own_way_to_move_takes_it(machine):
+    assert machine().python(MOVING).splitlines() == ["pinned 160", "pinned 12", "sim cpu sim cpu"]
+
+
+def test_a_device_tensor_in_info_reaches_other_ranks_from_the_host(machine):
+    fork = machine()
+    fork.append("data.py", ALL_ON_THE_DEVICE)
+    fork.edit(
+        "train.py", "    batches = splits.train\n", '    batches = splits.train; print(header["info"], splits.info)\n'
+    )
+    assert "tensor([1., 1., 1.])} {'classes': 3, 'mean': tensor([1., 1., 1.], device" in fork.train(
+        "--device sim --steps 1"
+    )

@@ -130,6 +130,7 @@ def test_a_stored_gan_goes_on_to_its_own_end(small_gan):
 
 def test_a_critic_that_alone_overflows_in_fp16_waits_for_a_lower_scale_and_resumes_exactly(small_gan):
     small_gan.edit("model.py", "((guess * self.weight).tanh() -", "(1e3 * (guess * self.weight).half().tanh() -")
+    small_gan.edit("model.py", "SGD(model.parameters(), lr, momentum=0.9,", "AdamW(model.parameters(), lr, fused=True,")
     flags = "--amp fp16 --steps 16 --log-every 1 --save-every 1 --keep 100 --weight-decay 0"
     small_gan.train(flags, 2)
     skipped = [record["skipped_steps"] for record in small_gan.records()]

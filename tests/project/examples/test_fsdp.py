@@ -4,9 +4,11 @@ import json
 import os
 import pickle
 import shutil
+import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from harness import BARE, ROOT, Fork, import_file, without_timings
 
@@ -66,3 +68,55 @@ def test_a_sharded_checkpoint_runs_no_code(tmp_path):
     (tmp_path / ".metadata").write_bytes(pickle.dumps(RunsCode()))
     with pytest.raises(pickle.UnpicklingError, match="mkdir"):
         import_file(ROOT / "examples/fsdp/sharding.py").PlainReader(tmp_path).read_metadata()
+
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU"))]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("amp", ["off", "bf16"])
+def test_it_resumes_from_a_periodic_checkpoint_with_no_validation_set(sharded, device, amp):
+    sharded.edit("data.py", "Shapes(range(50_000, 50_500), size)", "None")
+    flags = (
+        f"{FLAGS} --steps 4 --save-every 2 --keep 2 --batch-size 8 --micro-batch-size 2 --amp {amp} --device {device}"
+    )
+    sharded.train(flags, 2)
+    whole = sharded.go_back_to(2)
+    sharded.train(flags, 2)
+    assert without_timings(sharded.records()) == without_timings(whole.records())
+
+
+ON_EIGHT_FAKE_RANKS = """
+import sys, types, torch, sharding
+from torch import nn
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+device = sys.argv[1]
+torch.distributed.init_process_group("fake", store=FakeStore(), rank=0, world_size=8)
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(nn.Linear(256, 256) for _ in range(16))
+
+    def forward(self, x):
+        for block in self.blocks:
+            x = block(x)
+        return x.sum()
+
+model = Net()
+count = sum(parameter.numel() for parameter in model.parameters())
+mesh = sharding.init_device_mesh(device, (8,))
+shards = sharding.Shards(types.SimpleNamespace(compile=False), model, mesh, "bf16")
+kept = []
+with torch.autograd.graph.saved_tensors_hooks(lambda tensor: kept.append(tensor) or tensor, lambda tensor: tensor):
+    with torch.autocast(device, torch.bfloat16):
+        loss = shards.ddp(lambda net: net(torch.ones(1, 256, device=device)))
+print(sum(tensor.untyped_storage().nbytes() for tensor in kept) / count)
+"""
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_forward_pass_under_amp_leaves_no_whole_copy_of_the_weights(sharded, device):
+    output = sharded.spawn(sys.executable, "-c", ON_EIGHT_FAKE_RANKS, device).finish()
+    assert 0 < float(output.split()[-1]) < 0.15  # bytes for each parameter

@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+import shutil
 import signal
 import sys
 import threading
@@ -425,3 +426,25 @@ def test_a_tracker_that_raises_or_dies_costs_the_job_nothing(fork, got):
         assert start_job(fork, "mine:direct", "log(4)", TROUBLE=trouble).finish().count("deliver the rest") == 1
     fork.relay("mine:direct").finish()
     assert got() == [4, 4]
+
+
+NOTING_TRACKER = """
+import contextlib
+
+@contextlib.contextmanager
+def track(run_dir, config):
+    yield lambda record: print("sent", record["step"], flush=True)
+"""
+
+
+def test_a_relay_does_not_take_up_another_run_in_the_same_place(fork):
+    (fork.folder / "noting.py").write_text(NOTING_TRACKER)
+    append_records(fork.run_dir, [1])
+    relay = fork.relay("noting:track", "--follow")
+    relay.wait_until(lambda: "sent 1" in relay.output)
+    relay.signal_all(signal.SIGSTOP)
+    shutil.rmtree(fork.run_dir)
+    append_records(fork.run_dir, [7])
+    relay.signal_all(signal.SIGCONT)
+    output = relay.finish(None)
+    assert "was removed or replaced" in output and "sent 7" not in output

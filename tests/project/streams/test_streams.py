@@ -99,7 +99,7 @@ def train(build, steps, after=None, ranks=1, **settings):
             random.seed()  # what was drawn before must not matter
             with closing(open_stream(build(), **settings)) as stream:
                 if not settings.get("workers"):
-                    stream.look([3 + 20 * rank])
+                    stream.first(3 + 20 * rank)
                 if after.state:
                     stream.load_state_dict(after.state)
                 for size in sizes:
@@ -213,11 +213,11 @@ def test_a_batch_that_grows_neither_repeats_nor_skips(kind, workers, shards):
 
 def test_a_look_gives_the_first_examples_and_a_fingerprint_holds_at_any_micro_batch_size(shards):
     build = builder("plain", shards)
-    assert numbers(open_stream(build(), workers=1).look([2, 3])) == [0, 1, 0, 1, 2]
-    assert open_stream(data.Bare([]), "val").look([2]) == [None]
-    once, again = open_stream(build(), "val").look([9, 9], spread=True)
-    assert numbers(once) == list(range(9)) and len(once) == 9
-    assert [once] == [again] == open_stream(build(), "val", micro_batch_size=4).look([9], spread=True)
+    assert numbers(map(open_stream(build(), workers=1).first, [2, 3])) == [0, 1, 0, 1, 2]
+    assert open_stream(data.Bare([]), "val").first(2) is None
+    once, again = open_stream(build(), "val").probe(2)
+    assert numbers(once) == list(range(32)) and len(once) == 32
+    assert [once] == [again] == open_stream(build(), "val", micro_batch_size=4).probe(1)
 
 
 # What a resume costs
@@ -648,7 +648,7 @@ def test_a_look_takes_nothing_from_a_generator():
     stream = open_stream(({"number": number} for number in range(200)), workers=1)
     seen = []
     for step in range(10):
-        assert numbers(stream.look([8, 150]))[:16] == 2 * list(range(8))
+        assert numbers(map(stream.first, [8, 150]))[:16] == 2 * list(range(8))
         seen += numbers(micro.batch for micro in stream.take(step, 12))
     assert seen == list(range(120))
     with pytest.raises(SystemExit, match="cannot go back when the batch size changes"):

@@ -15,7 +15,7 @@ ROWS = {
     "rebuilt": "Loaded into a model built under another seed",
     "processes": "One process against two",
     "workers": "No workers against two",
-    "halves": "Whole micro-batches against halves",
+    "cuts": "Whole micro-batches against small ones",
     "unwatched": "With and without validation and samples",
 }
 # The command, with its runs forked from a server that has imported torch. That spares nine tenths of the time.
@@ -60,22 +60,23 @@ def test_a_sound_fork_holds_and_its_run_is_left_alone(fork):
 def test_each_fault_is_found_in_its_row_and_at_its_step(fork):
     output = start(fork, "--faults counter,rank,curriculum,no_weight,look,unsaved_draw").finish(1)
     assert rows_that("holds", output) == "twice"
-    for row, step in {"resumed": 4, "rebuilt": 4, "processes": 1, "workers": 2, "halves": 1, "unwatched": 5}.items():
+    for row, step in {"resumed": 4, "rebuilt": 4, "processes": 1, "workers": 2, "cuts": 1, "unwatched": 5}.items():
         assert f"{ROWS[row]}: FAILS: at step {step}, train/loss is " in output
 
 
 @pytest.mark.parametrize(
     ("flags", "failing", "unknown"),
     [
-        ("--dropout 0.2 --augment 0.1", "", "halves"),
-        ("--batch-norm --lr 0.05 --warmup-steps 0", "", "halves"),
+        ("--dropout 0.2 --augment 0.1", "", "cuts"),
+        ("--batch-norm --lr 0.05 --warmup-steps 0", "", "cuts"),
         ("--amp bf16 --micro-batch-size 3", "", ""),
-        ("--faults unseeded", "twice", "resumed rebuilt processes workers halves unwatched"),
+        ("--faults unseeded", "twice", "resumed rebuilt processes workers cuts unwatched"),
         ("--faults kernel,rank", "twice processes", ""),
         ("--faults own_generator", "resumed processes workers", ""),
         ("--faults queue,splits_itself,shared_handle,sample", "resumed processes workers unwatched", ""),
+        ("--faults class_weights", "cuts", ""),
         ("--faults teacher", "resumed", ""),
-        ("--faults reference,per_example", "resumed halves", ""),
+        ("--faults reference,per_example", "resumed cuts", ""),
         ("--faults counter_on_rank_1", "resumed processes", ""),
     ],
 )
@@ -87,7 +88,22 @@ def test_verdicts(fork, flags, failing, unknown):
 def test_validation_shows_a_missing_weight_in_spite_of_dropout(fork):
     fork.edit("data.py", "torch.randn(count, 5, 4)", "torch.randn(count, 5, 4, generator=torch.manual_seed(count))")
     output = start(fork, "--faults no_weight --dropout 0.2").finish(1)
-    assert rows_that("FAILS", output) == "halves" and "at step 2, val/loss is " in output
+    assert rows_that("FAILS", output) == "cuts" and "at step 2, val/loss is " in output
+
+
+HALVES_ALIKE = """
+def build_datasets(config):
+    rows = torch.randn(16, 5, 4, generator=torch.Generator().manual_seed(0))
+    order = examples_at(0, 16, 0, 16)  # each half of the first batch, and of validation, gets as many long rows
+    items = {index: (rows[index], torch.arange(5) <= 4 * (place % 2)) for place, index in enumerate(order)}
+    return items, [items[index] for index in order], {}
+"""
+
+
+@pytest.mark.parametrize("fault", ["no_weight", "class_weights"])
+def test_a_missing_weight_is_found_although_the_halves_weigh_the_same(fork, fault):
+    fork.append("data.py", f"from plumbing.data.order import examples_at\n{HALVES_ALIKE}")
+    assert f"{ROWS['cuts']}: FAILS: at step 1, " in start(fork, f"--faults {fault}").finish(1)
 
 
 def test_the_literal_command_finds_the_order_of_a_set(fork):
