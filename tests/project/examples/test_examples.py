@@ -164,12 +164,12 @@ assert (run.data.metrics["acc_1"], run.data.params["train.lr"]) == (0.5, "1")
 def test_the_curves_show_the_whole_run(fork):
     pytest.importorskip("matplotlib")
     for step in (1, 2):
-        append_records(fork.run_dir, [step], **{"$\\oops{$": 1, "_hidden": 2, "broken": None})
+        append_records(fork.run_dir, [step], **{"$\\oops{$": 1, "_hidden": 2, "broken": None, "val/loss": 5})
         fork.relay("examples.trackers.curves:track", PYTHONPATH=str(ROOT)).finish()
     drawn = (fork.run_dir / "curves.png").read_bytes()
-    figure = import_file(EXAMPLES / "trackers/curves.py").draw(fork.run_dir)
-    assert figure.axes[0].lines[0].get_xydata().tolist() == [[1, 1], [2, 2]]
-    assert [axes.get_legend().get_texts()[0].get_text() for axes in figure.axes] == ["loss", "$\\oops{$", "_hidden"]
+    figure = import_file(EXAMPLES / "trackers/curves.py").draw_run(fork.run_dir)
+    assert [line.get_xydata().tolist() for line in figure.axes[0].lines] == [[[1, 1], [2, 2]], [[1, 5], [2, 5]]]
+    assert [axes.get_title() for axes in figure.axes] == ["loss", "$\\oops{$", "_hidden"]
     assert drawn == (fork.run_dir / "curves.png").read_bytes()
 
 
