@@ -9,8 +9,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from log_relay.files import atomic_write
 from log_relay.ledger import continues_step
+from log_relay.runs import flags_of
 from log_utils import Record, Sink, exclude, hide_secrets, is_histogram, read_sample
+
+HPARAMS_FILE = "events.out.tfevents.0.hparams"  # TensorBoard reads files in the order of their names
 
 
 @contextmanager
@@ -35,6 +39,7 @@ def tensorboard_tracker(run_dir: Path, config: Record) -> Iterator[Sink]:
         bars = HistogramProto(min=edges[0], max=edges[-1], num=sum(counts), bucket_limit=edges[1:], bucket=counts)
         return Summary.Value(tag=tag, histo=bars)
 
+    _write_hparams(run_dir / "tensorboard", config)
     writer = EventFileWriter(str(run_dir / "tensorboard"), max_queue_size=1000, flush_secs=2)
     last_step = math.inf
 
@@ -63,3 +68,23 @@ def tensorboard_tracker(run_dir: Path, config: Record) -> Iterator[Sink]:
         yield send
     finally:
         writer.close()
+
+
+def _write_hparams(folder: Path, config: Record) -> None:
+    """TensorBoard keeps the first hparams that it reads, so they have a file of their own, which a resume replaces."""
+    from tensorboard.compat.proto.event_pb2 import Event
+    from tensorboard.plugins.hparams.summary_v2 import hparams_pb
+    from tensorboard.summary.writer.record_writer import RecordWriter
+
+    outside_sections = {name: value for name, value in hide_secrets(config).items() if not isinstance(value, dict)}
+    hparams = {
+        name: value if isinstance(value, (int, float, str)) else json.dumps(value, ensure_ascii=False)
+        for name, value in (outside_sections | flags_of(config)).items()
+        if value is not None  # as text among numbers, it would keep the column from being sorted
+    }
+    summary = hparams_pb(hparams, trial_id="")  # with an empty id, the row is named for the folder
+    folder.mkdir(parents=True, exist_ok=True)
+    with atomic_write(folder / HPARAMS_FILE) as file:
+        for event in (Event(file_version="brain.Event:2"), Event(summary=summary)):
+            event.wall_time = time.time()
+            RecordWriter(file).write(event.SerializeToString())
