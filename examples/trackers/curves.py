@@ -10,7 +10,7 @@ from typing import Any
 
 import matplotlib  # noqa: F401  # so that a run without it is refused at its start
 
-from log_relay.compare import Panels, draw
+from log_relay.plots import Panels, draw
 from log_relay.runs import read_run
 from log_utils import METRICS_FILE
 

@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 from harness import TESTS, read_lines
-from log_relay.compare import draw
+from log_relay.plots import draw
 from log_relay.runs import read_run
 
 STORED = TESTS / "stored"
