@@ -12,7 +12,7 @@ from plumbing.messages import say
 from plumbing.ranks import RANK
 from plumbing.records import is_validated
 
-LEAST_BAR_WIDTH = 8  # with its edges, and a margin for counters that grow
+LEAST_BAR_WIDTH = 10  # with its edges, and a margin for counters that grow
 
 
 class Counted(Protocol):
@@ -74,8 +74,8 @@ def show(record: Record, bar: tqdm | None = None) -> None:
 
 
 def as_many_as_fit(words: list[str], bar: tqdm) -> str:
-    state: Record = {**bar.format_dict, "postfix": None, "ncols": 0}  # at a width of 0, it draws no bar
-    counters = bar.format_meter(**state)
+    state: Record = {**bar.format_dict, "postfix": None, "ncols": 0, "rate": 1.0}
+    counters = bar.format_meter(**state)  # at a width of 0, it draws no bar
     room = (bar.format_dict["ncols"] or sys.maxsize) - len(counters) - LEAST_BAR_WIDTH
     while len(words) > 1 and len("  ".join(words)) > room:
         words.pop()

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch.distributed as dist
 
-import log_utils
+from log_utils import hide_secrets, printable
 from plumbing.data.sources import PROBED, MicroBatch, Reading, deliver
 from plumbing.data.streams.checks import examine, is_same_everywhere
 from plumbing.data.streams.cursor import START, Cursor, first_examples
@@ -140,7 +140,8 @@ class Stream:
             lanes[index] = lane = Lane(shards, index, plan.lanes, places[index], self.traits.has_exact_state)
             if not lane.catch_up(self.repeats, on_progress):
                 name = shards.name(lane.cursor.index)
-                log_utils.warn(f"example {lane.place.taken:,} of {name} is not as it was; the run goes on after it")
+                news = f"example {lane.place.taken:,} of {name} is not as it was; the run goes on after it"
+                print(printable(hide_secrets(news)), flush=True)  # on whichever rank reads it
             lane.skip(behind.pop(index, 0), on_progress)
         for request in plan.requests_from(first):
             if request.reader != reader:

@@ -241,11 +241,14 @@ def test_fp16_and_skipping_wait_once_in_a_step(machine, flags):
 def test_the_gans_step_waits_as_often_as_the_plain_one(machine, flags, waits):
     fork = machine()
     import_file(ROOT / "examples/run.py").make_fork("gan", fork.folder)
+    for name in ("model.py", "data.py"):  # of a GAN without convolutions, which the device lacks
+        shutil.copy(TESTS / "stored/c259f36" / name, fork.folder)
+    fork.edit("model.py", "SGD(model.parameters(), lr, momentum=0.9,", "AdamW(model.parameters(), lr, fused=True,")
     fork.append("data.py", "import simulated_device")
     fork.append("model.py", COUNTING_READS.replace("current_step() - 1 if optimizers else 0", "len(updates)"))
     fork.append("model.py", "updates = []")
     fork.edit("train.py", "        accum_log(log, metrics)\n\n", '        sys.modules["model"].updates.append(1)\n')
-    output = fork.train(f"--device sim --steps 5 --batch-size 4 --image-size 4 --width 2 {flags}", base="--out-dir run")
+    output = fork.train(f"--device sim --steps 5 --batch-size 4 {flags}", base="--out-dir run")
     assert [output.count(f"a wait after update {done}\n") for done in (2, 3)] == [waits] * 2
 
 

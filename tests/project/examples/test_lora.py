@@ -128,6 +128,11 @@ def test_small_checkpoints_resume_exactly_and_export(fork, base):
     first.net.get_input_embeddings().weight.data *= 2  # frozen, and so in no checkpoint
     save_model(first, fork.folder / "first.safetensors")
     flags = "--val-fraction 0.3 --batch-size 5 --save-every 2 --ema-decay 0.9 --init-from first.safetensors"
+    runner = import_file(LORA.parent / "run.py")
+    (fresh := fork.folder / "fresh").mkdir()
+    runner.make_fork("lora", fresh)
+    runner.update(fork.folder / "runs/forks/lora", fresh)
+    fork.edit("runs/forks/lora/plumbing/models/frozen.py", "= 2**20", "= 0")  # so that the tiny base counts as large
     train(fork, base, flags)
     whole = fork.go_back_to(2)
     train(fork, base, flags)

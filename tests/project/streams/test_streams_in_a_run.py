@@ -46,7 +46,8 @@ def test_a_stalled_worker_neither_holds_up_a_save_nor_outlives_the_job(number, f
     family = job.family()
     family[0].send_signal(number)
     wait_until_gone(family)
-    assert len(family) == 3 and bool(fork.saved_steps()) == (number == signal.SIGTERM)
+    assert len(family) == 4  # with the watchdog
+    assert bool(fork.saved_steps()) == (number == signal.SIGTERM)
 
 
 def test_a_released_run_resumes_exactly(fork):
