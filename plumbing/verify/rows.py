@@ -97,8 +97,11 @@ def cuts(runs: Runs) -> str:
 
 def cut_finely(runs: Runs) -> Path:
     """Halves may hold as many of the labels that count. Single examples differ, but BatchNorm cannot take them."""
-    with suppress(Crash):
+    try:
         return runs.make("singles", **STILL, micro_batch_size=1)
+    except Crash as crash:
+        if 'add "weight"' in str(crash):  # the loop has seen it by itself
+            raise
     return runs.make("halves", **STILL, micro_batch_size=math.ceil(runs.cfg.micro_batch_size / 2))
 
 

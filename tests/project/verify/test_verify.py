@@ -94,16 +94,22 @@ def test_validation_shows_a_missing_weight_in_spite_of_dropout(fork):
 HALVES_ALIKE = """
 def build_datasets(config):
     rows = torch.randn(16, 5, 4, generator=torch.Generator().manual_seed(0))
-    order = examples_at(0, 16, 0, 16)  # each half of the first batch, and of validation, gets as many long rows
+    order = examples_at(0, 16, 0, 16)  # each half of a batch, and of validation, gets as many long rows
     items = {index: (rows[index], torch.arange(5) <= 4 * (place % 2)) for place, index in enumerate(order)}
-    return items, [items[index] for index in order], {}
+    return Epochs(items), [items[index] for index in order], {}
+
+class Epochs(dict):
+    def set_epoch(self, epoch):
+        order = examples_at(0, 16, 16 * epoch, 16)
+        self.update({index: (self[index][0], torch.arange(5) <= 4 * (place % 2)) for place, index in enumerate(order)})
 """
 
 
-@pytest.mark.parametrize("fault", ["no_weight", "class_weights"])
+@pytest.mark.parametrize("fault", ["no_weight", "class_weights", "ignored_labels"])
 def test_a_missing_weight_is_found_although_the_halves_weigh_the_same(fork, fault):
     fork.append("data.py", f"from plumbing.data.order import examples_at\n{HALVES_ALIKE}")
-    assert f"{ROWS['cuts']}: FAILS: at step 1, " in start(fork, f"--faults {fault}").finish(1)
+    output = start(fork, f"--faults {fault} --verify-steps 4").finish(1)
+    assert rows_that("FAILS", output) == "cuts" and '"weight"' in output
 
 
 def test_the_literal_command_finds_the_order_of_a_set(fork):
