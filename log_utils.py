@@ -344,16 +344,13 @@ _CREDENTIAL = (  # how the name of one ends
     r"(?:(?:hf|huggingface|hub|gitlab|api|auth|access|bearer|refresh|session)[_-]?token"
     r"|(?:api|access|secret|private|wandb)[_-]?key|secret|password|passwd)"
 )
-_DOUBTFUL = r"(?:token|key)"  # slack_token is one and pad_token is none, so the value must look random too
-_RANDOM = r"(?=[\w.:+=-]*?(?:(?=[a-z]*\d)[a-z\d]{12}|[a-z]{24}))"
-_ASSIGNED = r"(?:=|['\"]: ?['\"])"
+_ASSIGNED = r"(?:=|['\"]: ?['\"])"  # name=value, or 'name': 'value'
 _SECRETS_IN_TEXT = [  # each follows its pattern's group
     r"(://[^/\s:@]*:)(?!\d+/)[^\s@]++[^\s/]*(?=@)",  # ://user:SECRET@host
     r"(https?://)(?:[^/\s:@]+|[\w-]{20,}:[^/\s@]*)(?=@)",  # https://SECRET@host
     r"([?&](?:key|sig|[\w-]*(?:token|signature))=)[^&\s'\"]+",  # ?signature=SECRET
-    # password=SECRET, or 'password': 'SECRET', but not a folder of a path
-    rf"((?<![\w./-])[\w.-]*?(?:{_CREDENTIAL}{_ASSIGNED}|{_DOUBTFUL}{_ASSIGNED}{_RANDOM}))[^&\s'\"]+",
 ]
+_NAMED_IN_TEXT = rf"(?<![\w./-])([\w.-]*?(?:{_CREDENTIAL}|token|key))({_ASSIGNED})([^&\s'\"]+)"  # not a path's folder
 
 
 def hide_secrets(value: Any, name: str = "") -> Any:
@@ -370,15 +367,26 @@ def hide_secrets(value: Any, name: str = "") -> Any:
         flag, equals, text = value.partition("=")
         if re.fullmatch(r"--[\w.-]+", flag):
             return flag + equals + hide_secrets(text, flag)
-    looks_random = re.search(rf"{_DOUBTFUL}$", name, re.IGNORECASE) and re.match(_RANDOM, value, re.IGNORECASE)
-    if looks_random or re.search(rf"{_CREDENTIAL}$", name, re.IGNORECASE):
+    if _is_secret(name, value):
         return HIDDEN
     text = value
     for secret in sorted(_secrets_in_environment(), key=len, reverse=True):
         text = text.replace(secret, HIDDEN)
     for pattern in _SECRETS_IN_TEXT:
         text = re.sub(pattern, rf"\1{HIDDEN}", text, flags=re.IGNORECASE)
+    for named, sign, given in re.findall(_NAMED_IN_TEXT, text, flags=re.IGNORECASE):
+        if _is_secret(named, given):
+            text = text.replace(named + sign + given, named + sign + HIDDEN)
     return value if text == value else text  # a StrEnum stays one
+
+
+def _is_secret(name: str, value: str) -> bool:
+    """slack_token names one and pad_token does not, so there the value must look random."""
+    if name.lower().endswith(("token", "key")) and len(value) >= 16:
+        changes_of_kind = re.findall(r"[a-z](?=[A-Z\d])|[A-Z](?=[a-z\d])|\d(?=[a-zA-Z])", value)
+        if len(changes_of_kind) >= 6 or re.search(r"\d{9}", value):
+            return True
+    return bool(re.search(rf"{_CREDENTIAL}$", name, re.IGNORECASE))
 
 
 def _secrets_in_environment() -> Iterator[str]:

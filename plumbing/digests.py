@@ -1,6 +1,7 @@
 """Enough to know an example or a weight again in another job. Checkpoints hold these numbers, so they cannot change."""
 
 import dataclasses
+import re
 import zlib
 from collections.abc import Mapping
 from types import SimpleNamespace
@@ -22,7 +23,12 @@ def digest(item: Any, may_move: bool = False) -> int:
 
 
 def without_folder(value: Any) -> Any:
-    return value.rpartition("/")[2] if isinstance(value, str) else value
+    """Other text stays whole, although it may end in </s>."""
+    if not isinstance(value, str):
+        return value
+    name = value.rpartition("/")[2]
+    is_path = re.search(r"\.\w+$", name) or not re.search(r"[\s<>]", value)
+    return name if is_path else value
 
 
 def fields_of(item: Any) -> list[Any]:

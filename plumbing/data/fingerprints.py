@@ -25,12 +25,12 @@ def fingerprint(source: Source) -> list[Tensor | None]:
 
 
 def parts_in(examples: list[Any]) -> list[tuple[float, ...]]:
-    """Text with a slash may be a path, and a folder may move. So only its end counts.
+    """A folder may move, so of a path only the end counts.
 
     Older checkpoints have sums of whole paths. Those places stay empty, and all the parts follow once more.
     """
     parts = list(itertools.zip_longest(*map(leaves, examples), fillvalue=0.0))
-    have_paths = [any(isinstance(leaf, str) and "/" in leaf for leaf in part) for part in parts]
+    have_paths = [any(isinstance(leaf, str) and without_folder(leaf) != leaf for leaf in part) for part in parts]
     sums = [tuple(add_up(without_folder(leaf)) for leaf in part) for part in parts]
     return [() if has_paths else part for part, has_paths in zip(sums, have_paths, strict=True)] + sums
 

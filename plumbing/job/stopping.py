@@ -143,4 +143,5 @@ class Stop:
 def limit_collectives(limit: timedelta) -> None:
     group: Any = dist.group.WORLD
     if group is not None:
-        group.set_timeout(limit)
+        with suppress(RuntimeError):  # not every backend can
+            group.set_timeout(limit)

@@ -4,6 +4,7 @@ It watches from another process. A thread could not run while a hang holds the G
 for which a job is suspended.
 """
 
+import ctypes
 import faulthandler
 import os
 import select
@@ -16,12 +17,14 @@ from typing import Any
 
 import psutil
 
-HUNG = signal.SIGVTALRM  # programs rarely use it, and it ends one without a core dump
+HUNG = signal.SIGVTALRM  # programs rarely use it; its number becomes the exit code
+LIBC = ctypes.CDLL(None)
 TICK_SECONDS = 0.5
 
 
 class Watchdog:
     def __init__(self, timeout: float) -> None:
+        LIBC.signal(HUNG, LIBC._exit)  # it needs no GIL, and ends a container's first process too, as no signal does
         faulthandler.register(HUNG, file=2, chain=True)
         command = [sys.executable, "-P", __file__, str(os.getpid()), str(timeout)]
         self.process = subprocess.Popen(command, bufsize=0, stdin=subprocess.PIPE, start_new_session=True)
@@ -36,6 +39,7 @@ class Watchdog:
         with self.process:
             self.process.kill()
         faulthandler.unregister(HUNG)
+        LIBC.signal(HUNG, None)
 
 
 def watch(pid: int, timeout: float) -> None:

@@ -20,7 +20,7 @@ def evaluating(model: nn.Module, weights: Record) -> Iterator[None]:
     """Inside, the model is in eval mode with `weights`. Its own wait in host memory, as a sample may change any."""
     modes = {module: module.training for module in model.modules()}
     nodes = hooked_nodes(model)
-    put_back = snapshot(model, model.parameters(), device="cpu")
+    put_back = snapshot(model, model.parameters(), is_thorough=True)
     overwrote = torch.__future__.get_overwrite_module_params_on_conversion()
     torch.__future__.set_overwrite_module_params_on_conversion(True)  # so that model.to() casts copies
     try:
@@ -34,8 +34,9 @@ def evaluating(model: nn.Module, weights: Record) -> Iterator[None]:
         raise
     finally:
         torch.__future__.set_overwrite_module_params_on_conversion(overwrote)
+        model.train(modes[model])  # it may undo what eval() did, by a flag that no snapshot sees
         put_back()
-        model.train(modes[model])  # it may clear a cache that no snapshot can see into
+        model.train(modes[model])  # and it may have replaced a cache, which has just come back
         for module, is_training in modes.items():
             module.training = is_training
     require(hooked_nodes(model) == nodes, "validating or sampling has cast a weight's .data; use model.to(), or a copy")

@@ -15,11 +15,11 @@ from plumbing.models.half_weights import trains_half_weights
 from plumbing.ranks import gather
 
 MEAN = 1  # torch's number for that reduction
-ARITHMETIC = ("AddBackward", "SubBackward", "MulBackward", "DivBackward", "NegBackward", "ToCopyBackward")
+ARITHMETIC = tuple(f"{name}Backward" for name in ("Add", "Sub", "Mul", "Div", "Neg", "Mean", "Sum", "ToCopy"))
 NO_WEIGHT = (
     "the loss is a mean over a count that differs between micro-batches, so it changes with the cut of the batch; add "
     '"weight": (labels != -100).sum() to the model\'s output, with labels[:, 1:] if it shifts them, or '
-    "class_weights[labels].sum() if it weighs classes"
+    "class_weights[labels].sum() if it weighs classes. For a mean of each example's own mean, give their count"
 )
 
 
@@ -60,7 +60,8 @@ def divisors_of(node: Any) -> list[Tensor]:
             continue
         seen.add(node)
         if node.name().startswith("NllLoss") and node._saved_reduction == MEAN:
-            found.append(node._saved_total_weight)
+            if not node._raw_saved_total_weight.unpack_hook:  # activation checkpointing would make the pass again
+                found.append(node._saved_total_weight)
         elif node.name().startswith(ARITHMETIC):
             waiting += [earlier for earlier, _ in node.next_functions]
     return found

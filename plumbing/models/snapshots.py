@@ -11,15 +11,21 @@ from torch import Tensor, nn
 
 from plumbing.tensors import is_dense
 
+REGISTRIES = ("_parameters", "_buffers", "_modules")
 CONTAINERS = (dict, list, set, deque, tuple)
 
 
-def snapshot(model: nn.Module, parameters: Iterable[Tensor] = (), device: str | None = None) -> Callable[[], None]:
+def snapshot(model: nn.Module, parameters: Iterable[Tensor] = (), is_thorough: bool = False) -> Callable[[], None]:
     """Returns a function that puts back the model's attributes, types and buffers, and the values of `parameters`.
 
-    The copies lie on `device`, or else beside their originals.
+    A thorough one is too slow for each step: it covers what its dicts and lists hold too, and takes no device memory.
     """
-    contents = contents_within([vars(module) for module in model.modules()])
+    attributes = [vars(module) for module in model.modules()]
+    registries = [own[name] for own in attributes for name in REGISTRIES if isinstance(own[name], dict)]
+    contents = (
+        contents_within(attributes) if is_thorough else [(each, items_of(each)) for each in attributes + registries]
+    )
+    device = "cpu" if is_thorough else None
     tensors = filter(is_dense, [*model.parameters(), *model.buffers()])
     memory = [(tensor, tensor.data, tensor.requires_grad) for tensor in tensors]
     writable = [buffer for buffer in model.buffers() if is_dense(buffer) and 0 not in buffer.stride()]

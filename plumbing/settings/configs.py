@@ -43,9 +43,15 @@ def make_config(cls: Any, flags: dict[str, str], saved: Record) -> Any:
     return cls(**values)
 
 
-def restore_config(cls: type[Config], saved: Record, **secrets: str) -> Config:
-    """The settings as a run had them, from a section of its "config". Secrets are not saved, so give those again."""
-    return make_config(cls, secrets, saved)
+def restore_config(cls: type[Config], saved: Record, section: str = "model", **secrets: str) -> Config:
+    """The settings as the run of a checkpoint had them. Secrets are not saved, so give those again."""
+    require_secrets(cls, secrets, saved)
+    return make_config(cls, secrets, saved["config"][section])
+
+
+def require_secrets(cls: Any, flags: dict[str, str], saved: Record) -> None:
+    for name in saved.get("given_secrets", []):
+        require(name in flags or name not in defaults_of(cls), GIVE_AGAIN.format(flag_name(name)))
 
 
 def given_secrets(configs: list[Any]) -> list[str]:

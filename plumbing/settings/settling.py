@@ -7,7 +7,7 @@ from log_utils import Record, exclude, hide_secrets
 from plumbing.job.trackers import tracker_names
 from plumbing.messages import require, say
 from plumbing.records import is_same, plain
-from plumbing.settings.configs import GIVE_AGAIN, make_config
+from plumbing.settings.configs import make_config, require_secrets
 from plumbing.settings.flags import defaults_of, flag_name
 from plumbing.settings.sizes import fit_micro_batch_size
 
@@ -17,11 +17,9 @@ LAUNCH_SETTINGS = ("out_dir", "eval_only", "accept_new_data", "device", "workers
 
 def settle_configs(sections: dict[str, Any], flags: dict[str, str], saved: Record) -> list[Any]:
     """Each section's settings, with the loop's first."""
-    for name in saved.get("given_secrets", []):
-        is_needed = any(name in defaults_of(cls) for cls in sections.values())
-        require(name in flags or not is_needed, GIVE_AGAIN.format(flag_name(name)))
     configs = []
     for section, cls in sections.items():
+        require_secrets(cls, flags, saved)
         then = exclude(*LAUNCH_SETTINGS)(saved["config"].get(section, {}))
         if "trackers" in then:
             # A run's folder may be a stranger's, so only this job's own flag may name a module to import.

@@ -101,10 +101,13 @@ class State:
         """A saved state wins over a new scheduler's settings, and a cosine would climb again past its old end."""
         changed = changed_settings(saved.get("config", {}), self.header.get("config", {}))
         for name in self.schedulers.keys() & saved.keys():
-            is_built_alike = is_same(saved.get("schedulers", {}).get(name), self.schedulers[name])
-            for flag in changed.keys() & ({"--lr"} if is_built_alike else {"--lr", "--steps"}):
-                fix = "start a new run with --init-from, or put the schedule in lr_factor"
-                fail(f"the saved state of {name} would win over another {flag}; {fix}")
+            as_built = saved.get("schedulers", {}).get(name)
+            suspects = {"--lr"} if as_built else {"--lr", "--steps"}  # older checkpoints do not tell
+            if as_built and not is_same(as_built, self.schedulers[name]):
+                suspects = set(changed)
+            flags = " or ".join(sorted(suspects & changed.keys()))
+            fix = "start a new run with --init-from, or put the schedule in lr_factor"
+            require(not flags, f"the saved state of {name} would win over another {flags}; {fix}")
 
     def state_dicts(self) -> Record:
         """This rank's. A collective."""

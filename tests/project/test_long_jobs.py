@@ -2,6 +2,8 @@
 
 import shutil
 import signal
+import subprocess
+import sys
 import time
 from contextlib import suppress
 
@@ -9,7 +11,7 @@ import psutil
 import pytest
 import torch
 
-from harness import PATIENCE, assert_same_run, copy_run, pid_in, recipes, wait_until_gone
+from harness import BASE, PATIENCE, assert_same_run, copy_run, pid_in, recipes, wait_until_gone
 
 
 def test_reduce_log_in_a_sink_is_refused_and_the_step_is_saved(zoo):
@@ -87,6 +89,14 @@ def test_a_hang_that_holds_the_gil_ends_the_job_with_its_stack(fork):
     fork.edit("model.py", "time.sleep(1000)", '__import__("ctypes").PyDLL(None).sleep(1000)')
     output = fork.train("--timeout 3", FAULT="hang:7:0", code=None)
     assert "no progress for --timeout 3 seconds" in output and "in misbehave" in output
+
+
+def test_a_hang_ends_the_first_process_of_a_container(fork):
+    contained = ["unshare", "-Urpf", "--kill-child", "--mount-proc"]
+    if not shutil.which("unshare") or subprocess.run([*contained, "true"], capture_output=True).returncode:
+        pytest.skip("needs namespaces")
+    job = fork.spawn(*contained, sys.executable, "train.py", *BASE.split(), "--timeout=3", FAULT="hang:7:0")
+    assert "in misbehave" in job.finish(signal.SIGVTALRM)
 
 
 def test_each_step_starts_the_timeout_anew(zoo):

@@ -51,6 +51,20 @@ class Teacher(nn.Module):
     def forward(self, x):
         return self.net(x)
 """
+MERGES_IN_EVAL_MODE = """
+from types import SimpleNamespace
+
+class Merging(nn.Linear):
+    def __init__(self):
+        super().__init__(8, 1)
+        self.adapter = SimpleNamespace(is_merged=False)
+
+    def train(self, mode=True):
+        if mode == self.adapter.is_merged:
+            self.bias.data += -0.3 if mode else 0.3
+            self.adapter.is_merged = not mode
+        return super().train(mode)
+"""
 MERGING = """
 import peft
 
@@ -69,6 +83,7 @@ LOOKS = {
     "a dict within a list": cache("[{}]", "self.cache[0]", False),
     "an object that train() replaces": cache("SimpleNamespace()", "vars(self.cache)", True),
     "a scripted teacher": (SCRIPTED, "model.backbone.append(Teacher())"),
+    "a layer that merges in eval mode": (MERGES_IN_EVAL_MODE, "model.head = Merging()"),
     "a merged adapter": (MERGING, ADAPTER),
 }
 
@@ -164,7 +179,8 @@ def forward(self, batch):
     self.passes = getattr(self, "passes", 0) + self.training
     logits, labels, options = self.backbone(batch["x"]), batch["number"] % 8, {}
     LINE
-    return {"loss": 2 * nn.functional.cross_entropy(logits, labels, **options) + self.head(logits).square().mean()}
+    loss = nn.functional.cross_entropy(logits, labels, **options).mean()
+    return 2 * loss + self.head(logits).square().mean()
 
 Regressor.forward = forward
 """
@@ -197,6 +213,21 @@ def test_a_divisor_that_first_differs_later_stops_the_run_with_a_save(zoo):
 def test_a_mean_that_the_cut_does_not_change_is_not_refused(zoo, line, flags):
     zoo.append("model.py", TAGGER.replace("LINE", line))
     assert "at step 8, the run is finished" in zoo.train(f"--log-every 4 {flags}")
+
+
+def test_the_check_makes_no_pass_under_activation_checkpointing(zoo):
+    source = """
+from torch.utils.checkpoint import checkpoint
+
+def forward(self, batch):
+    loss_of = lambda x: nn.functional.cross_entropy(self.backbone(x), batch["number"] % 8)
+    return checkpoint(loss_of, batch["x"], use_reentrant=False)
+
+Regressor.forward = forward
+"""
+    zoo.append("model.py", source)
+    zoo.train("--kind norm --steps 1")
+    assert zoo.checkpoint(1)["model"]["backbone.2.num_batches_tracked"] == 2 * 4
 
 
 def test_a_value_of_minus_100_in_the_batch_means_nothing(zoo):
@@ -265,6 +296,13 @@ def test_data_may_move_and_ranks_may_have_their_own_folders_but_not_their_own_fi
     assert not list(zoo.run_dir.glob("checkpoints/*.abandoned"))
     assert "the examples of validation set 1" in zoo.refusal(f"{flags} --steps 9", ROOT="/scratch/job1", LAST="2")
     assert "split" in zoo.refusal(f"{flags} --out-dir split", 2, ROOT="/scratch/job1", SPLIT="").split("error:")[1]
+
+
+def test_text_that_ends_alike_after_a_slash_still_counts(zoo):
+    zoo.append("data.py", PATHS.replace("{os.environ['ROOT']}/{rank}/{number}", "<s>{number}</s>"))
+    zoo.append("model.py", LOADS_BY_PATH.replace('path.split("/")[-1]', "path[3:-4]"))
+    zoo.train("--steps 4")
+    assert "the examples of validation set 1" in zoo.refusal(LAST="2")
 
 
 def test_a_large_validation_set_is_known_again_at_another_micro_batch_size(zoo):

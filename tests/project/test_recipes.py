@@ -129,10 +129,13 @@ def test_a_scheduler_sets_the_rate_and_its_saved_state_wins(zoo, unedited, maker
 
 def test_a_scheduler_that_does_not_rest_on_the_steps_can_be_extended(zoo):
     apply(zoo, "A scheduler")
-    zoo.edit("train.py", "CosineAnnealingLR(optimizer, cfg.steps)", "ExponentialLR(optimizer, 0.5)")
+    zoo.edit(
+        "train.py", "CosineAnnealingLR(optimizer, cfg.steps)", "ExponentialLR(optimizer, cfg.decay_fraction or 0.5)"
+    )
     zoo.train("--steps 4")
     zoo.train()
     assert [record["lr"] for record in zoo.records()] == pytest.approx([0.05 / 2**done for done in range(8)])
+    assert "would win over another --decay-fraction" in zoo.refusal("--decay-fraction 0.9")
 
 
 def test_a_scheduler_does_not_drop_an_lr_scale(zoo):

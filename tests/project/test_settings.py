@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from plumbing.records import plain
-from plumbing.settings.configs import make_config
+from plumbing.settings.configs import make_config, restore_config
 from plumbing.settings.settling import settle_configs
 
 
@@ -119,6 +119,8 @@ def test_hiding_never_changes_what_a_resume_reads(zoo):
     output = zoo.train(f"--steps 2 --token mean --corpus corpus/token=bpe/part0 {secrets}")
     first = (zoo.folder / "seen").read_text()
     assert "--hf-token held a secret" in zoo.refusal("--openai-key sk-made0up0123456789")
+    with pytest.raises(SystemExit, match="--hf-token held a secret"):
+        restore_config(dataclasses.make_dataclass("Config", [("hf_token", str, "of-the-code")]), zoo.checkpoint(2))
     output += zoo.train(secrets)
     assert (zoo.folder / "seen").read_text() == first and "token='mean', corpus='corpus/token=bpe/part0'" in first
     assert "made0up" not in output and not any(b"made0up" in content for content in zoo.snapshot().values())

@@ -87,6 +87,7 @@ def bare():
         torch.nn.utils.clip_grad_norm_(parameters, 1.0, foreach=True)
         optimizer.step()
         optimizer.zero_grad()
+        del loss  # as in train.py; one that outlives its step changes what malloc gives back
         torch._foreach_lerp_(averages, weights, 1 - EMA_DECAY)
 
 
