@@ -5,7 +5,7 @@ import os
 import resource
 import socket
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from datetime import timedelta
 
 import torch.distributed as dist
@@ -83,4 +83,16 @@ def start_group(device: str, timeout: float) -> None:
     if backend != "gloo":
         options["backend"] = f"cpu:gloo,{device}:{backend}"
         options["device_id"] = torch.device(device, torch.accelerator.current_device_index())
-    dist.init_process_group(store=store, rank=RANK, world_size=WORLD_SIZE, timeout=limit, **options)
+    with patient_threads() if device == "cpu" else nullcontext():
+        dist.init_process_group(store=store, rank=RANK, world_size=WORLD_SIZE, timeout=limit, **options)
+
+
+@contextmanager
+def patient_threads() -> Iterator[None]:
+    """Threads that start inside do not cut in on a busy core. gloo's would, only to spin there."""
+    with ExitStack() as undo:
+        with suppress(AttributeError, OSError):  # only Linux has it
+            before = os.sched_getscheduler(0), os.sched_getparam(0)
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            undo.callback(os.sched_setscheduler, 0, *before)
+        yield

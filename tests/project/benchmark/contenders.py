@@ -62,7 +62,10 @@ def bare():
         torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)))
         torch.set_float32_matmul_precision("high")
     if WORLD_SIZE > 1:
-        dist.init_process_group("nccl" if ON_GPU else "gloo")
+        from plumbing.job.processes import patient_threads
+
+        with nullcontext() if ON_GPU else patient_threads():  # as in train.py
+            dist.init_process_group("nccl" if ON_GPU else "gloo")
     dataset, _, info = data.build_datasets(data.DataConfig())
     order = {"sampler": DistributedSampler(dataset)} if WORLD_SIZE > 1 else {"shuffle": True}
     collate = data.build_collate(data.DataConfig(), info)
