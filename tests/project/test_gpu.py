@@ -8,7 +8,7 @@ import json
 import pytest
 import torch
 
-from harness import assert_same_run, assert_same_state, start_nodes
+from harness import ROOT, assert_same_run, assert_same_state, import_file, start_nodes
 
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 PROCESSES = [0, 2]
@@ -298,6 +298,15 @@ def test_fp16_and_skipping_wait_once_in_a_step(fork, device, options):
     fork.append("model.py", WAITS_ARE_SHOWN)
     output = fork.train(f"--device {device} {options} {USUAL} {ONE_RECORD}", FAULT="forbid_sync:5:0")
     assert output.count("called a synchronizing CUDA operation") == (10 if device == "cuda" else 0)
+
+
+def test_the_gans_step_never_waits(fork, device):
+    import_file(ROOT / "examples/run.py").make_fork("gan", fork.folder)
+    fork.append("model.py", WAITS_ARE_ERRORS)
+    watching = 'torch.cuda.set_sync_debug_mode("error" if 2 < step < 5 else "default")'
+    fork.edit("train.py", "        bad_steps.begin()\n", f"        bad_steps.begin(); {watching}\n")
+    flags = f"--out-dir run --device {device} --amp off --steps 5 --image-size 8 --width 4"
+    assert fork.train(flags, base="").count("waits: error") == 2
 
 
 LATE_EMBEDDING = """
