@@ -21,10 +21,11 @@ def snapshot(model: nn.Module, parameters: Iterable[Tensor] = (), is_thorough: b
     A thorough one is too slow for each step: it covers what its dicts and lists hold too, and takes no device memory.
     """
     attributes = [vars(module) for module in model.modules()]
-    registries = [own[name] for own in attributes for name in REGISTRIES if isinstance(own[name], dict)]
-    contents = (
-        contents_within(attributes) if is_thorough else [(each, items_of(each)) for each in attributes + registries]
-    )
+    if is_thorough:
+        contents = contents_within(attributes)
+    else:
+        registries = [own[name] for own in attributes for name in REGISTRIES if isinstance(own[name], dict)]
+        contents = [(each, items_of(each)) for each in attributes + registries]
     device = "cpu" if is_thorough else None
     tensors = filter(is_dense, [*model.parameters(), *model.buffers()])
     memory = [(tensor, tensor.data, tensor.requires_grad) for tensor in tensors]
